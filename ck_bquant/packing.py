@@ -1,0 +1,59 @@
+"""How codes and scales lie in memory: nibble pairs, grids of blocks, and device-specific shuffles."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from ck_bquant.formats import Element
+
+
+class Shuffle(Protocol):
+    """A back end's own order for the codes of an [..., N, K] weight. Instances are hashable."""
+
+    def pack(self, codes: torch.Tensor) -> torch.Tensor:
+        """Turns uint8 codes, one to a byte, into the bytes that the kernels read."""
+
+    def unpack(self, data: torch.Tensor, n: int, k: int) -> torch.Tensor:
+        """The inverse of `pack`."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def grid_shape(shape: Sequence[int], block: tuple[int, int]) -> tuple[int, ...]:
+    """The shape of the scales of a tensor of `shape`."""
+    blocks = (1 if size == -1 else ceil_div(extent, size) for extent, size in zip(shape[-2:], block, strict=True))
+    return (*shape[:-2], *blocks)
+
+
+def spread_grid(grid: torch.Tensor, shape: Sequence[int], block: tuple[int, int]) -> torch.Tensor:
+    """Repeats one value for each block until the result broadcasts against `shape`."""
+    for axis in (-2, -1):
+        if grid.shape[axis] > 1 and block[axis] > 1:
+            grid = grid.repeat_interleave(block[axis], axis).narrow(axis, 0, shape[axis])
+    return grid
+
+
+def pack_codes(codes: torch.Tensor, element: Element) -> torch.Tensor:
+    """Row-major bytes from uint8 codes; four-bit ones pair up along the last axis."""
+    if element.bits == 8:
+        return codes.contiguous()
+    if codes.shape[-1] % 2:
+        codes = torch.nn.functional.pad(codes, (0, 1))
+    even, odd = codes[..., 0::2], codes[..., 1::2]
+    low, high = (odd, even) if element.high_nibble_first else (even, odd)
+    return torch.add(low, high, alpha=16).contiguous()
+
+
+def unpack_codes(data: torch.Tensor, element: Element, length: int) -> torch.Tensor:
+    """The inverse of `pack_codes`, for a last axis of `length` codes."""
+    if element.bits == 8:
+        return data
+    low, high = data & 15, data >> 4
+    return torch.stack((high, low) if element.high_nibble_first else (low, high), -1).flatten(-2)[..., :length]

@@ -1,0 +1,148 @@
+// NVIDIA GPUs from sm80 on. Newer instructions are used where they are a drop-in.
+#pragma once
+
+#include "ck_bquant/numeric/types.hpp"
+
+// Defines the entry point of one instance. `Kernel` has Args, threads, blocks_per_sm and run(args).
+#define CK_DEFINE_KERNEL(name, Kernel)                                                 \
+  extern "C" __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm) \
+      name(const __grid_constant__ Kernel::Args args) {                                \
+    Kernel::run(args);                                                                 \
+  }
+
+namespace ck_bquant::arch {
+
+inline constexpr int wave_size = 32;
+
+CK_DEVICE int thread_index() { return threadIdx.x; }
+CK_DEVICE int lane_index() { return threadIdx.x % wave_size; }
+// All lanes must call this together. The shuffle tells the compiler that they agree.
+CK_DEVICE int wave_index() { return __shfl_sync(~0u, threadIdx.x / wave_size, 0); }
+CK_DEVICE int block_index() { return blockIdx.x; }
+CK_DEVICE int block_count() { return gridDim.x; }
+CK_DEVICE void sync_block() { __syncthreads(); }
+CK_DEVICE void sync_wave() { __syncwarp(); }
+
+// The block's dynamic shared memory, aligned for the widest swizzle.
+CK_DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return memory;
+}
+CK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Dependent launch: a kernel may start early, but touches no global memory before this returns.
+CK_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+CK_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+// L2 is coherent, so this is safe before wait_for_previous_kernel().
+CK_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Starts copying `bytes` (0 to 16) from global to shared memory, and fills up to 16 with zeros.
+// Both addresses are 16-byte aligned.
+CK_DEVICE void copy_async(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes)
+               : "memory");
+}
+CK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int pending_groups>
+CK_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending_groups) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane i names row i % 8 of matrix i / 8.
+template <bool transpose = false>
+CK_DEVICE Vector<u32, 4> load_matrices(const void* row) {
+  Vector<u32, 4> r;
+  if constexpr (transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+  return r;
+}
+
+// d += a x b over 16 x 8 outputs and 32 bytes of K. fp32 operands are read as tf32.
+template <class T>
+CK_DEVICE void mma(Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
+#define CK_MMA(shape, type)                                                  \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<T, bf16>) CK_MMA("m16n8k16", "bf16");
+  if constexpr (is_same<T, fp16>) CK_MMA("m16n8k16", "f16");
+  if constexpr (is_same<T, fp32>) CK_MMA("m16n8k8", "tf32");
+#undef CK_MMA
+}
+
+// mma truncates fp32 operands, which would bias every sum; this rounds them first.
+CK_DEVICE float round_for_mma(float value) {
+  u32 rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return bit_cast<float>(rounded);
+}
+
+// Byte i of the result is byte (nibble i of `selector`, 0 to 7) of high:low.
+CK_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// (value & mask) | bits. The compiler would spend two instructions on two constants.
+CK_DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
+// A pair is two bf16 or fp16 values in a register, the first in the low half. Results round to nearest even.
+template <class T>
+CK_DEVICE u32 pack_pair(float first, float second) {
+  u32 pair;
+  if constexpr (is_same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  if constexpr (is_same<T, fp16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+CK_DEVICE Vector<float, 2> unpack_fp16_pair(u32 pair) {
+  Vector<float, 2> values;
+  asm("{.reg .f16 first, second; mov.b32 {first, second}, %2; cvt.f32.f16 %0, first; cvt.f32.f16 %1, second;}"
+      : "=f"(values[0]), "=f"(values[1])
+      : "r"(pair));
+  return values;
+}
+
+template <class T>
+CK_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 result;
+  if constexpr (is_same<T, bf16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  if constexpr (is_same<T, fp16>) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// The two low bytes of `codes`, as e4m3, to an fp16 pair.
+CK_DEVICE u32 e4m3_to_fp16_pair(u32 codes) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(codes)));
+  return pair;
+#else
+  return pack_pair<fp16>(to_float(e4m3{u8(codes)}), to_float(e4m3{u8(codes >> 8)}));
+#endif
+}
+
+}  // namespace ck_bquant::arch

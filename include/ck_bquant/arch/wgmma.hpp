@@ -1,0 +1,103 @@
+// Hopper's asynchronous matrix instruction, with its 64-row operand in registers.
+#pragma once
+
+#include "ck_bquant/arch/sm80.hpp"
+
+namespace ck_bquant::arch {
+
+// Orders register writes before the wgmma instructions that follow.
+CK_DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+CK_DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int pending_groups>
+CK_DEVICE void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending_groups) : "memory");
+}
+
+// Keeps the compiler from moving a use of `value` across the calls above.
+CK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+CK_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T>
+struct WgmmaTypes {
+  static constexpr char name[] = "f32.bf16.bf16";
+};
+template <>
+struct WgmmaTypes<fp16> {
+  static constexpr char name[] = "f32.f16.f16";
+};
+
+// Inline assembly takes no arrays, so each width spells out its operands.
+// clang-format off
+#define CK_NAMES_8 "%0, %1, %2, %3"
+#define CK_NAMES_16 CK_NAMES_8 ", %4, %5, %6, %7"
+#define CK_NAMES_32 CK_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define CK_NAMES_48 CK_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define CK_NAMES_64 CK_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define CK_NAMES_80 CK_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define CK_NAMES_96 CK_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define CK_NAMES_112 CK_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define CK_NAMES_128 CK_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define CK_NAMES_144 CK_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define CK_NAMES_160 CK_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define CK_NAMES_176 CK_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define CK_NAMES_192 CK_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define CK_NAMES_208 CK_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define CK_NAMES_224 CK_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define CK_NAMES_240 CK_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define CK_NAMES_256 CK_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define CK_SUMS(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define CK_SUMS_8 CK_SUMS(0)
+#define CK_SUMS_16 CK_SUMS_8, CK_SUMS(1)
+#define CK_SUMS_32 CK_SUMS_16, CK_SUMS(2), CK_SUMS(3)
+#define CK_SUMS_48 CK_SUMS_32, CK_SUMS(4), CK_SUMS(5)
+#define CK_SUMS_64 CK_SUMS_48, CK_SUMS(6), CK_SUMS(7)
+#define CK_SUMS_80 CK_SUMS_64, CK_SUMS(8), CK_SUMS(9)
+#define CK_SUMS_96 CK_SUMS_80, CK_SUMS(10), CK_SUMS(11)
+#define CK_SUMS_112 CK_SUMS_96, CK_SUMS(12), CK_SUMS(13)
+#define CK_SUMS_128 CK_SUMS_112, CK_SUMS(14), CK_SUMS(15)
+#define CK_SUMS_144 CK_SUMS_128, CK_SUMS(16), CK_SUMS(17)
+#define CK_SUMS_160 CK_SUMS_144, CK_SUMS(18), CK_SUMS(19)
+#define CK_SUMS_176 CK_SUMS_160, CK_SUMS(20), CK_SUMS(21)
+#define CK_SUMS_192 CK_SUMS_176, CK_SUMS(22), CK_SUMS(23)
+#define CK_SUMS_208 CK_SUMS_192, CK_SUMS(24), CK_SUMS(25)
+#define CK_SUMS_224 CK_SUMS_208, CK_SUMS(26), CK_SUMS(27)
+#define CK_SUMS_240 CK_SUMS_224, CK_SUMS(28), CK_SUMS(29)
+#define CK_SUMS_256 CK_SUMS_240, CK_SUMS(30), CK_SUMS(31)
+
+#define CK_WGMMA(width, operands, keep, transposed, types)                                                    \
+  if constexpr (columns == width) {                                                                           \
+    asm volatile("{.reg .pred keep; setp.ne.u32 keep, " keep ", 0;"                                           \
+                 "wgmma.mma_async.sync.aligned.m64n" #width "k16." types " {" CK_NAMES_##width "}, " operands \
+                 ", keep, 1, 1, " transposed ";}"                                                             \
+                 : CK_SUMS_##width                                                                            \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)),                  \
+                   "n"(int(transpose_b)), "C"(WgmmaTypes<T>::name));                                          \
+  }
+
+// Starts d = a x b, plus d if `accumulate`, over 64 x `columns` outputs and 16 of K, in a group of four waves.
+// `b` is a PTX matrix descriptor; its matrix is contiguous along K, or along the columns if `transpose_b`.
+template <class T, int columns, bool transpose_b>
+CK_DEVICE void wgmma(Vector<float, 4> (&d)[columns / 8], const Vector<u32, 4>& a, u64 b, bool accumulate) {
+  static_assert(columns == 8 || (columns % 16 == 0 && columns <= 256));
+  CK_WGMMA(8, "{%4, %5, %6, %7}, %8", "%9", "%10", "%11")
+  CK_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13", "%14", "%15")
+  CK_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21", "%22", "%23")
+  CK_WGMMA(48, "{%24, %25, %26, %27}, %28", "%29", "%30", "%31")
+  CK_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37", "%38", "%39")
+  CK_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45", "%46", "%47")
+  CK_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53", "%54", "%55")
+  CK_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61", "%62", "%63")
+  CK_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69", "%70", "%71")
+  CK_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77", "%78", "%79")
+  CK_WGMMA(160, "{%80, %81, %82, %83}, %84", "%85", "%86", "%87")
+  CK_WGMMA(176, "{%88, %89, %90, %91}, %92", "%93", "%94", "%95")
+  CK_WGMMA(192, "{%96, %97, %98, %99}, %100", "%101", "%102", "%103")
+  CK_WGMMA(208, "{%104, %105, %106, %107}, %108", "%109", "%110", "%111")
+  CK_WGMMA(224, "{%112, %113, %114, %115}, %116", "%117", "%118", "%119")
+  CK_WGMMA(240, "{%120, %121, %122, %123}, %124", "%125", "%126", "%127")
+  CK_WGMMA(256, "{%128, %129, %130, %131}, %132", "%133", "%134", "%135")
+}
+// clang-format on
+
+}  // namespace ck_bquant::arch

@@ -1,0 +1,1 @@
+target_sources(_native PRIVATE bindings.cpp)
