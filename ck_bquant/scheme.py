@@ -1,0 +1,69 @@
+"""Scheme: how to quantize, and the names of the usual ways."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ck_bquant.checks import check_dtype, checked_block
+from ck_bquant.formats import SCALE_DTYPES, element_named
+
+E8M0 = torch.float8_e8m0fnu
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How `quantize` turns values into codes and scales.
+
+    Args:
+        element: The format of the codes, such as "int4" or "e4m3".
+        block: The rows and columns that share a scale; -1 is a whole axis.
+        scale_dtype: The dtype of the scales; None is the input's.
+        zero_point: Whether each block also gets a zero. For int4 and pk_int4.
+        scale_rounding: How e8m0 scales are chosen. "rceil" never clips; "floor" is the OCP MX rule.
+    """
+
+    element: str
+    block: tuple[int, int]
+    scale_dtype: torch.dtype | None = None
+    zero_point: bool = False
+    scale_rounding: Literal["rceil", "floor"] = "rceil"
+
+    def __post_init__(self) -> None:
+        element = element_named(self.element)
+        object.__setattr__(self, "block", checked_block(self.block))
+        if self.scale_dtype is not None:
+            check_dtype("scale_dtype", self.scale_dtype, SCALE_DTYPES)
+        if not isinstance(self.zero_point, bool):
+            raise TypeError(f"zero_point is {self.zero_point!r}; expected True or False")
+        if self.zero_point and element.default_zero is None:
+            raise ValueError(f"zero_point is True for {self.element}; expected False, except for int4 and pk_int4")
+        if self.scale_rounding not in ("rceil", "floor"):
+            raise ValueError(f"scale_rounding is {self.scale_rounding!r}; expected 'rceil' or 'floor'")
+        if self.scale_rounding == "floor" and self.scale_dtype != E8M0:
+            raise ValueError(f"scale_rounding is 'floor' with scale_dtype {self.scale_dtype}; expected {E8M0} scales")
+
+
+SCHEMES = {
+    **{f"int4_g{group}": Scheme("int4", (1, group)) for group in (32, 64, 128)},
+    **{f"int4_g{group}_zp": Scheme("int4", (1, group), zero_point=True) for group in (32, 64, 128)},
+    "int8_row": Scheme("int8", (1, -1), torch.float32),
+    "fp8_tensor": Scheme("e4m3", (-1, -1), torch.float32),
+    "fp8_row": Scheme("e4m3", (1, -1), torch.float32),
+    "fp8_g128": Scheme("e4m3", (1, 128), torch.float32),
+    "fp8_block": Scheme("e4m3", (128, 128), torch.float32),
+    "mxfp8": Scheme("e4m3", (1, 32), E8M0),
+    "mxfp8_e5m2": Scheme("e5m2", (1, 32), E8M0),
+    "mxfp4": Scheme("e2m1", (1, 32), E8M0),
+}
+
+
+def as_scheme(scheme: Scheme | str) -> Scheme:
+    """The Scheme itself, or the one that a name stands for."""
+    if isinstance(scheme, Scheme):
+        return scheme
+    if not isinstance(scheme, str):
+        raise TypeError(f"scheme is a {type(scheme).__name__}; expected a Scheme or a name such as 'int4_g128'")
+    if scheme not in SCHEMES:
+        raise ValueError(f"scheme is {scheme!r}; expected one of {', '.join(SCHEMES)}")
+    return SCHEMES[scheme]
