@@ -1,1 +1,2 @@
 target_sources(_native PRIVATE bindings.cpp)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})

@@ -43,6 +43,12 @@ CK_DEVICE void let_next_kernel_start() {
 }
 // L2 is coherent, so this is safe before wait_for_previous_kernel().
 CK_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// The address and the size are multiples of 16.
+CK_DEVICE void prefetch_range_to_l2(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
 
 // Starts copying `bytes` (0 to 16) from global to shared memory, and fills up to 16 with zeros.
 // Both addresses are 16-byte aligned.

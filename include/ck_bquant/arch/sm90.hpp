@@ -17,9 +17,7 @@ CK_DEVICE int cluster_rank() {
 }
 
 // Waits for every thread of the cluster. It orders barrier initialisation, and no other memory.
-CK_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+CK_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // Waits for `threads` threads on barrier `id` (1 to 15).
 CK_DEVICE void sync_group(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
@@ -30,6 +28,8 @@ CK_DEVICE bool elect_lane() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
+
+CK_DEVICE void sleep(int nanoseconds) { asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds)); }
 
 template <int count>
 CK_DEVICE void shrink_registers() {
@@ -54,12 +54,15 @@ struct Barrier {
   CK_DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  CK_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  CK_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   CK_DEVICE void arrive_at_peer(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank)) : "memory");
   }
   CK_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
   // Returns once the current phase's parity differs from `parity`. The first phase has parity 0.
   CK_DEVICE void wait(u32 parity) {
@@ -87,10 +90,11 @@ CK_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tenso
 // Tensor copies move the map's box at (x, y), where x counts elements along the contiguous axis.
 // Loads give zeros outside the tensor, and count the whole box on `barrier`; stores leave the outside alone.
 CK_DEVICE void load_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::
-                   "r"(shared_address(shared)),
-               "l"(&map), "r"(x), "r"(y), "r"(shared_address(&barrier))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(shared)),
+      "l"(&map), "r"(x), "r"(y), "r"(shared_address(&barrier))
+      : "memory");
 }
 
 // The same, into each block of the cluster whose bit is set in `ranks`.
@@ -110,10 +114,11 @@ CK_DEVICE void prefetch_box(const TensorMap& map, int x, int y) {
 CK_DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 CK_DEVICE void store_box(const void* shared, const TensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0]; cp.async.bulk.commit_group;" ::
-                   "r"(shared_address(shared)),
-               "l"(&map), "r"(x), "r"(y)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0]; cp.async.bulk.commit_group;" ::"r"(
+          shared_address(shared)),
+      "l"(&map), "r"(x), "r"(y)
+      : "memory");
 }
 
 // Returns once this thread's stores have read their shared memory.

@@ -1,0 +1,19 @@
+"""The kernels' argument structs, field for field as include/ck_bquant/gemm declares them."""
+
+import ctypes
+
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP_ALIGNMENT = 64
+OPERANDS = ("a", "b", "scales", "zeros", "bias", "out")
+"""The order in which a launch takes its pointers."""
+
+
+class TensorView(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("row_stride", ctypes.c_int64), ("column_stride", ctypes.c_int64))
+
+
+class GemmArgs(ctypes.Structure):
+    _fields_ = (
+        *((name, TensorView) for name in OPERANDS),
+        *((name, ctypes.c_int32) for name in ("m", "n", "k", "raster", "prefetch_k")),
+    )

@@ -1,0 +1,69 @@
+"""The disk cache of compiled kernels.
+
+An entry is a code object followed by its SHA-256, and appears by an atomic rename. Nothing is locked: processes that
+race each compile the same bytes, and one that dies leaves no entry.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+from ck_bquant.gpu import compiler
+from ck_bquant.gpu.launch import Instance
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("CK_BQUANT_CACHE"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "ck_bquant"
+
+
+def entry_path(instance: Instance, arch: str) -> Path:
+    inputs = (instance.source, _headers_digest(), *compiler.OPTIONS, arch, compiler.compiler_version())
+    key = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:24]
+    return cache_folder() / "kernels" / arch / f"{instance.name}-{key}.cubin"
+
+
+def code_object(instance: Instance, arch: str) -> bytes:
+    """From the cache if it is there and whole; otherwise compiled, and stored if the folder allows."""
+    path = entry_path(instance, arch)
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        code = entry[:-_DIGEST_BYTES]
+        if hashlib.sha256(code).digest() == entry[-_DIGEST_BYTES:]:
+            return code
+    code = compiler.compile_instance(instance, arch).code
+    with contextlib.suppress(OSError):
+        _write_atomically(path, code + hashlib.sha256(code).digest())
+    return code
+
+
+def describe_installation() -> dict[str, str]:
+    try:
+        version = compiler.compiler_version()
+    except RuntimeError as error:
+        version = f"none ({str(error).splitlines()[0]})"
+    return {"GPU compiler": version, "kernel cache": str(cache_folder())}
+
+
+def _write_atomically(path: Path, contents: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(contents)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@functools.cache
+def _headers_digest() -> str:
+    digest = hashlib.sha256()
+    for header in sorted(compiler.INCLUDE.rglob("*.hpp")):
+        digest.update(header.relative_to(compiler.INCLUDE).as_posix().encode() + header.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,69 @@
+"""A kernel's tile sizes and schedule, and the one name that stands for them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import MISSING, dataclass, fields
+
+PIPELINES = ("portable", "decode", "hopper")
+
+_ABBREVIATIONS = {
+    "m": "m",
+    "n": "n",
+    "k": "k",
+    "waves": "w",
+    "stages": "s",
+    "split_k": "split",
+    "multicast": "cast",
+    "blocks_per_sm": "occ",
+    "prefetch_k": "ahead",
+    "raster": "raster",
+    "fill": "fill",
+    "direct": "direct",
+    "partial": "partial",
+    "pad": "pad",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """The fields are those of Policy and GemmArgs in include/ck_bquant/gemm/problem.hpp."""
+
+    pipeline: str
+    m: int
+    n: int
+    k: int
+    waves: int
+    stages: int = 1
+    split_k: int = 1
+    multicast: int = 1
+    blocks_per_sm: int = 1
+    prefetch_k: int = 0
+    raster: int = 8
+    fill: int = 0
+    direct: int = 0
+    partial: int = 32
+    pad: int = 0
+
+    @property
+    def cluster(self) -> int:
+        return self.split_k * self.multicast
+
+    def __str__(self) -> str:
+        """Such as hopper_m64_n128_k128_w8_s4_split2. Fields at their default are left out."""
+        values = ((field, getattr(self, field.name)) for field in fields(self)[1:])
+        parts = (f"{_ABBREVIATIONS[field.name]}{value}" for field, value in values if value != field.default)
+        return "_".join((self.pipeline, *parts))
+
+    @staticmethod
+    def parse(name: str) -> Config:
+        pipeline, *parts = name.split("_")
+        field_of = {short: field for field, short in _ABBREVIATIONS.items()}
+        matches = [re.fullmatch(r"([a-z]+)([0-9]{1,6})", part) for part in parts]
+        values = {field_of[match[1]]: int(match[2]) for match in matches if match and match[1] in field_of}
+        required = {field.name for field in fields(Config)[1:] if field.default is MISSING}
+        if pipeline not in PIPELINES or len(values) != len(parts) or not required <= values.keys():
+            raise ValueError(
+                f"config is {name!r}; expected {', '.join(PIPELINES)}, or a name like hopper_m64_n128_k128_w8_s4"
+            )
+        return Config(pipeline, **values)

@@ -1,0 +1,52 @@
+"""NVIDIA GPUs, through the native launcher."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import astuple
+from typing import Any
+
+import torch
+
+from ck_bquant import _native
+from ck_bquant.gpu.cache import code_object
+from ck_bquant.gpu.launch import Instance, Launch
+from ck_bquant.gpu.target import Target
+
+
+class CudaMachine:
+    def target(self, device: torch.device) -> Target:
+        return _target(device.index)
+
+    def bind(self, launch: Launch, device: torch.device) -> Callable[..., None]:
+        index = device.index
+        start = _native.gpu.Launch(
+            _kernel(launch.instance, index),
+            blocks=launch.blocks,
+            threads=launch.threads,
+            cluster=launch.cluster,
+            shared_bytes=launch.shared_bytes,
+            dependent=_target(index).has_dependent_launch,
+            arguments=launch.arguments,
+            pointer_offsets=launch.pointer_offsets,
+            maps=[astuple(tensor_map) for tensor_map in launch.maps],
+        ).start
+        # The public torch.cuda.current_stream() costs as much as the launch.
+        current_stream = torch._C._cuda_getCurrentRawStream
+        return lambda *pointers: start(current_stream(index), pointers)
+
+
+@functools.cache
+def _target(index: int) -> Target:
+    gpu = torch.cuda.get_device_properties(index)
+    if torch.version.hip or gpu.major < 8:
+        raise ValueError(f"cuda:{index} is {gpu.name}; expected an NVIDIA GPU of compute capability 8.0 or later")
+    arch = "sm_90a" if (gpu.major, gpu.minor) == (9, 0) else f"sm_{gpu.major}{gpu.minor}"
+    return Target(arch, gpu.multi_processor_count, gpu.shared_memory_per_multiprocessor)
+
+
+@functools.cache
+def _kernel(instance: Instance, index: int) -> Any:
+    target = _target(index)
+    return _native.gpu.Kernel(
+        code_object(instance, target.arch), instance.name, index, target.shared_bytes_per_block(1)
+    )

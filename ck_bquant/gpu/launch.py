@@ -1,0 +1,39 @@
+"""One kernel launch, complete but for the addresses of its tensors."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A translation unit that defines the kernel `name`."""
+
+    name: str
+    source: str
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A matrix for Hopper's copy engine. Pairs are (along a row, rows), in elements."""
+
+    offset: int
+    """Of the encoded map in the arguments."""
+    pointer: int
+    """Which of the launch's pointers it describes."""
+    element_bytes: int
+    shape: tuple[int, int]
+    pitch: int
+    box: tuple[int, int]
+    swizzle: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    instance: Instance
+    blocks: int
+    threads: int
+    cluster: int
+    shared_bytes: int
+    arguments: bytes
+    pointer_offsets: tuple[int, ...]
+    """Where each pointer goes in the arguments."""
+    maps: tuple[TensorMap, ...] = ()

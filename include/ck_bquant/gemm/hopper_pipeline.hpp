@@ -1,0 +1,86 @@
+// The Hopper pipeline: tensor copies, wgmma, and waves that either load or multiply.
+#pragma once
+
+#include "ck_bquant/gemm/hopper/producer.hpp"
+#include "ck_bquant/gemm/hopper/writers.hpp"
+
+namespace ck_bquant {
+
+template <class Problem, Policy policy, class Scheduler, class Epilogue>
+class HopperPipeline {
+  using Ring = hopper::Ring<Problem, policy>;
+  using Loop = hopper::MainLoop<Problem, policy>;
+  using Writer = conditional<(policy.split_k > 1), hopper::SplitWriter<Loop, policy, Epilogue>,
+                             conditional<policy.staged_out, hopper::StagedWriter<Loop, policy, Epilogue>,
+                                         hopper::DirectWriter<Loop, policy, Epilogue>>>;
+  static constexpr bool is_clustered = policy.split_k > 1 || policy.multicast > 1;
+
+  struct Shared {
+    typename Ring::Tiles tiles;
+    u8 writer_buffer[max(Writer::buffer_bytes, 16)];
+    typename Ring::Control control;
+    arch::Barrier writer_barriers[policy.waves];
+  };
+
+ public:
+  using Args = hopper::Args;
+  static constexpr int threads = (policy.waves + hopper::group_waves) * arch::wave_size;
+  static constexpr int blocks_per_sm = policy.blocks_per_sm;
+  static constexpr int shared_bytes = sizeof(Shared);
+
+  static CK_DEVICE void run(const Args& args) {
+    Shared& shared = view_as<Shared>(arch::shared_memory());
+    const int thread = arch::thread_index(), wave = arch::wave_index();
+    if (Scheduler(args.gemm).done()) {
+      arch::wait_for_previous_kernel();
+      arch::let_next_kernel_start();
+      arch::sleep(2500);
+      return;
+    }
+    if (thread < policy.stages) shared.control.init(thread);
+    if (thread < policy.waves) Writer::init(shared.writer_barriers[thread], thread);
+    arch::publish_barriers();
+    arch::sync_block();
+    if constexpr (is_clustered) arch::sync_cluster();
+
+    if (wave < policy.waves) {
+      if constexpr (moves_registers) arch::grow_registers<consumer_registers>();
+      consume(args, shared, wave);
+    } else {
+      if constexpr (moves_registers) arch::shrink_registers<producer_registers>();
+      const int first_scale_thread = threads - hopper::scale_waves * arch::wave_size;
+      if (wave == policy.waves) {
+        if (arch::elect_lane())
+          hopper::TileProducer<Problem, policy, Scheduler>::run(args, shared.tiles, shared.control);
+      } else if (thread >= first_scale_thread) {
+        hopper::ScaleProducer<Problem, policy, Scheduler>::run(args.gemm, shared.control, thread - first_scale_thread);
+      }
+    }
+  }
+
+ private:
+  // All threads start with an equal share of the register file. The producers hand what they spare to the consumers.
+  static constexpr int groups = policy.waves / hopper::group_waves;
+  static constexpr int launch_registers = 65536 / (threads * blocks_per_sm) / 8 * 8;
+  static constexpr int producer_registers = launch_registers > 96 ? 56 : 48;
+  static constexpr int consumer_registers = (launch_registers * (groups + 1) - producer_registers) / groups / 8 * 8;
+  static constexpr bool moves_registers = consumer_registers > launch_registers&& consumer_registers < 256;
+
+  static CK_DEVICE void consume(const Args& args, Shared& shared, int wave) {
+    Loop loop(shared.tiles, shared.control, wave);
+    arch::wait_for_previous_kernel();
+    arch::let_next_kernel_start();
+    for (Scheduler scheduler(args.gemm); !scheduler.done(); scheduler.advance()) {
+      const Work work = scheduler.work();
+      Epilogue epilogues[Loop::slabs];
+      CK_UNROLL
+      for (int s = 0; s < Loop::slabs; ++s) epilogues[s] = {args.gemm, work, loop.even_row(s)};
+      typename Loop::Sums sums = {};
+      loop.accumulate(sums, work);
+      Writer::write(args, work, loop, sums, epilogues, shared.writer_buffer, shared.writer_barriers[wave], wave);
+    }
+    Writer::finish();
+  }
+};
+
+}  // namespace ck_bquant

@@ -1,0 +1,114 @@
+// Conversions on the device's packed instructions, two values to a register.
+#pragma once
+
+#include "ck_bquant/arch/arch.hpp"
+
+namespace ck_bquant {
+
+// to_float() and from_float(), by one instruction where the device has one.
+template <class T>
+CK_DEVICE float widen(T value) {
+  if constexpr (is_same<T, fp16>) {
+    return arch::unpack_fp16_pair(value.code)[0];
+  } else if constexpr (is_same<T, e4m3>) {
+    return arch::unpack_fp16_pair(arch::e4m3_to_fp16_pair(value.code))[0];
+  } else {
+    return to_float(value);
+  }
+}
+
+template <class T>
+CK_DEVICE Vector<T, 2> narrow(float first, float second) {
+  if constexpr (is_same<T, fp32>) {
+    return {first, second};
+  } else {
+    return bit_cast<Vector<T, 2>>(arch::pack_pair<T>(first, second));
+  }
+}
+
+CK_HOST_DEVICE constexpr u32 both_halves(u32 half) { return half * 0x10001; }
+
+template <class T>
+CK_HOST_DEVICE constexpr u32 power_of_two_pair(int exponent) {
+  return both_halves((T::bias + exponent) << T::mantissa_bits);
+}
+
+template <class T>
+CK_DEVICE u32 add_pairs(u32 a, u32 b) {
+  return arch::fma_pairs<T>(a, power_of_two_pair<T>(0), b);
+}
+
+template <class T>
+CK_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  constexpr u32 negative_zero = both_halves(0x8000);
+  return arch::fma_pairs<T>(a, b, negative_zero);
+}
+
+template <bool has_zeros>
+struct BlockScale {
+  float scale;
+  static constexpr u32 zero = int4::default_zero;
+};
+template <>
+struct BlockScale<true> {
+  float scale;
+  u32 zero;
+};
+
+// A code pair is two codes in a register whose other bits may hold anything:
+// four-bit codes at bits 0 and 16, eight-bit codes at bits 0 and 8.
+
+// Every eight-bit format fits fp16 exactly.
+template <class Element>
+CK_DEVICE u32 bytes_to_fp16_pair(u32 codes) {
+  if constexpr (is_same<Element, e4m3>) {
+    return arch::e4m3_to_fp16_pair(codes);
+  } else if constexpr (is_same<Element, e5m2>) {
+    return arch::permute_bytes(codes, 0, 0x1404);
+  } else if constexpr (is_same<Element, int8>) {
+    // The low byte of fp16 1024 counts in ones, so this is 1024 + (value + 128).
+    constexpr u32 base = power_of_two_pair<fp16>(10);
+    return add_pairs<fp16>(arch::permute_bytes(codes ^ 0x8080, base, 0x5150), base | both_halves(0x8000 | 128));
+  } else {
+    return arch::pack_pair<fp16>(to_float(Element{u8(codes)}), to_float(Element{u8(codes >> 8)}));
+  }
+}
+
+// The unscaled values of a code pair, exactly, as bf16 or fp16.
+template <class T, class Element>
+CK_DEVICE u32 decode_pair(u32 codes, u32 zero) {
+  if constexpr (Element::bits == 8) {
+    const u32 pair = bytes_to_fp16_pair<Element>(codes);
+    if constexpr (is_same<T, fp16>) return pair;
+    const auto values = arch::unpack_fp16_pair(pair);
+    return arch::pack_pair<T>(values[0], values[1]);
+  } else if constexpr (Element::is_integer) {
+    // The mantissa of this power of two counts in ones: (base + code) - (base + zero).
+    constexpr u32 base = power_of_two_pair<T>(T::mantissa_bits);
+    return add_pairs<T>(arch::mask_and_set(codes, both_halves(15), base), base + both_halves(0x8000 + zero));
+  } else {
+    // With its fields in T's places a code reads too small by the difference of the biases, subnormals included.
+    constexpr int shift = T::mantissa_bits - Element::mantissa_bits;
+    const u32 sign = codes << 12 & both_halves(0x8000);
+    const u32 small = arch::mask_and_set(codes << shift, both_halves(7 << shift), sign);
+    return multiply_pairs<T>(small, power_of_two_pair<T>(T::bias - Element::bias));
+  }
+}
+
+// The scaled values of a code pair, rounded once to bf16. Only bf16 has the range for any scale.
+template <class Element, class Scale>
+CK_DEVICE u32 decode_scaled_pair(u32 codes, u32 zero, float scale) {
+  if constexpr (Element::bits == 8) {
+    const auto values = arch::unpack_fp16_pair(bytes_to_fp16_pair<Element>(codes));
+    return arch::pack_pair<bf16>(values[0] * scale, values[1] * scale);
+  } else {
+    const u32 values = decode_pair<bf16, Element>(codes, zero);
+    const u32 head = arch::permute_bytes(bit_cast<u32>(scale), 0, 0x3232);
+    if constexpr (!is_same<Scale, fp32> && !is_same<Scale, fp16>) return multiply_pairs<bf16>(values, head);
+    // Rounding the scale would put the same error into the whole block, so its tail is added back.
+    const float tail = scale - bit_cast<float>(head << 16);
+    return arch::fma_pairs<bf16>(values, head, multiply_pairs<bf16>(values, arch::pack_pair<bf16>(tail, tail)));
+  }
+}
+
+}  // namespace ck_bquant

@@ -1,0 +1,180 @@
+// Loads a tile of any operand, at any strides and alignment, and stores its values along K in shared memory.
+//
+// Threads move runs of eight elements that are neighbours in memory: one load where the run is contiguous and
+// aligned, eight otherwise. fetch() only starts the loads, so the caller can multiply the previous tile meanwhile.
+#pragma once
+
+#include "ck_bquant/tile/quantized.hpp"
+#include "ck_bquant/tile/shared_tile.hpp"
+#include "ck_bquant/tile/shuffle.hpp"
+
+namespace ck_bquant {
+
+inline constexpr int run_length = 8;
+
+// Cuts a tile into runs.
+template <Layout layout, int rows, int k>
+struct Runs {
+  static constexpr bool is_shuffled = layout == Layout::shuffled || layout == Layout::shuffled_across;
+  static constexpr bool is_across = layout == Layout::across_k || layout == Layout::shuffled_across;
+  static constexpr int count = rows * k / run_length;
+  // No run crosses a multiple of this, along the axis that it follows.
+  static constexpr int span = is_shuffled ? step_k : run_length;
+
+  // Between (row, k) and the axes as they are stored, where runs follow `k`.
+  static CK_HOST_DEVICE constexpr Coordinate oriented(Coordinate c) { return is_across ? Coordinate{c.k, c.row} : c; }
+
+  static CK_DEVICE Coordinate origin(u32 run) {
+    constexpr Coordinate stored = oriented({rows, k});
+    if constexpr (is_shuffled) {
+      const int slab_step = run / shuffle::lanes, steps = stored.k / step_k;
+      const Coordinate word = shuffle::word_origin(run % shuffle::lanes);
+      return oriented({slab_step / steps * slab_rows + word.row, slab_step % steps * step_k + word.k});
+    } else {
+      // Across K, more neighbours would coalesce better, but their stores to shared memory meet in one bank.
+      constexpr u32 neighbours = is_across ? gcd(stored.k / run_length, 4) : stored.k / run_length;
+      const int position = run / (neighbours * stored.row) * neighbours + run % neighbours;
+      return oriented({int(run / neighbours % stored.row), position * run_length});
+    }
+  }
+
+  static CK_HOST_DEVICE constexpr Coordinate offset(int element) {
+    return oriented(is_shuffled ? shuffle::nibble_offset(element) : Coordinate{0, element});
+  }
+};
+
+// `count` values from (row, column) on; those outside `size` are zero.
+template <class T, int count>
+CK_DEVICE Vector<T, count> load_run(const TensorView& view, Coordinate at, Coordinate size) {
+  using Run = Vector<T, count>;
+  using Words = Vector<u32, sizeof(Run) / 4>;
+  const T* first = view.at<const T>(at.row, at.k);
+  const int inside = at.row < size.row ? size.k - at.k : 0;
+  Words words{};
+  if (inside >= count && view.column_stride == 1 && reinterpret_cast<u64>(first) % alignof(Run) == 0) {
+    words = view_as<Words>(first);
+  } else if (inside > 0) {
+    Run run{};
+    CK_UNROLL
+    for (int i = 0; i < count; ++i) {
+      if (i < inside) run[i] = first[i * view.column_stride];
+    }
+    words = bit_cast<Words>(run);
+  }
+  return bit_cast<Run>(words);
+}
+
+// A dense operand's run.
+template <class T, class Geometry>
+struct DenseRun {
+  Vector<T, run_length> values;
+
+  CK_DEVICE void fetch(Coordinate at, Coordinate size, const TensorView& view) {
+    values = load_run<T, run_length>(Geometry::is_across ? view.transposed() : view, Geometry::oriented(at),
+                                     Geometry::oriented(size));
+  }
+  CK_DEVICE float operator[](int element) const { return widen(values[element]); }
+};
+
+// A quantized operand's run, with the scales that it needs.
+template <class B, class Geometry>
+struct QuantizedRun {
+  using Element = typename B::Element;
+  using Bytes = Vector<u8, Element::bits>;
+  Bytes bytes;
+  StoredScale<B> scales[run_length];
+
+  CK_DEVICE void fetch(Coordinate at, Coordinate size, const TensorView& codes, const TensorView& scale_grid,
+                       const TensorView& zero_grid) {
+    const Coordinate stored = Geometry::oriented(at), stored_size = Geometry::oriented(size);
+    if constexpr (Geometry::is_shuffled) {
+      const i64 offset = shuffle::word_offset(stored.k / step_k, shuffle::lane_of(stored));
+      const bool inside = at.row < size.row && at.k < size.k;
+      bytes =
+          inside
+              ? view_as<Bytes>(static_cast<const u8*>(codes.data) + stored.row / slab_rows * codes.row_stride + offset)
+              : Bytes{};
+    } else {
+      constexpr int per_byte = 8 / Element::bits;
+      bytes = load_run<u8, Element::bits>(Geometry::is_across ? codes.transposed() : codes,
+                                          {stored.row, stored.k / per_byte},
+                                          {stored_size.row, ceil_div(stored_size.k, per_byte)});
+    }
+    CK_UNROLL
+    for (int element = 0; element < run_length; ++element) {
+      if (scale_holder(element) != element) continue;
+      const Coordinate offset = Geometry::offset(element);
+      scales[element] = ScaleRow<B>(scale_grid, zero_grid, at.row + offset.row, size.row).load(at.k + offset.k, size.k);
+    }
+  }
+
+  CK_DEVICE float operator[](int element) const {
+    const auto block = scales[scale_holder(element)].widened();
+    if constexpr (Element::bits == 8) {
+      return widen(Element{bytes[element]}) * block.scale;
+    } else {
+      const bool is_high = (element % 2 == 1) != (Element::high_nibble_first && !Geometry::is_shuffled);
+      const u8 code = bytes[element / 2] >> (is_high ? 4 : 0) & 15;
+      return (Element::is_integer ? float(int(code) - int(block.zero)) : widen(Element{code})) * block.scale;
+    }
+  }
+
+ private:
+  // The first element of the run that is sure to be in the same block as `element`.
+  static CK_HOST_DEVICE constexpr int scale_holder(int element) {
+    if ((Geometry::is_across ? B::block.n : B::block.k) % Geometry::span != 0) return element;
+    return Geometry::is_shuffled ? element % 2 : 0;
+  }
+};
+
+// `Run` is DenseRun or QuantizedRun of `Operand`; `T` is the type that the matrix instruction reads.
+template <template <class, class> class Run, class Operand, Layout layout, class T, int rows, int k, int threads>
+class StridedLoader {
+ public:
+  using Tile = SharedTile<rows, k * sizeof(T)>;
+
+  template <class... Views>
+  CK_DEVICE void fetch(Coordinate first, Coordinate size, const Views&... views) {
+    for_each_run([&](int i, Coordinate at) { runs[i].fetch({first.row + at.row, first.k + at.k}, size, views...); });
+  }
+
+  CK_DEVICE void store(u8* tile) const {
+    for_each_run([&](int i, Coordinate at) {
+      Vector<T, run_length> values;
+      CK_UNROLL
+      for (int e = 0; e < run_length; e += 2) {
+        const auto pair = narrow<T>(rounded(runs[i][e]), rounded(runs[i][e + 1]));
+        values[e] = pair[0];
+        values[e + 1] = pair[1];
+      }
+      constexpr int together = layout == Layout::along_k ? 16 / sizeof(T) : 1;
+      CK_UNROLL
+      for (int e = 0; e < run_length; e += together) {
+        Vector<T, together> piece;
+        CK_UNROLL
+        for (int j = 0; j < together; ++j) piece[j] = values[e + j];
+        const Coordinate offset = Geometry::offset(e);
+        view_as<Vector<T, together>>(tile + Tile::offset(at.row + offset.row, (at.k + offset.k) * sizeof(T))) = piece;
+      }
+    });
+  }
+
+ private:
+  using Geometry = Runs<layout, rows, k>;
+  static constexpr int runs_per_thread = ceil_div(Geometry::count, threads);
+
+  static CK_DEVICE float rounded(float value) { return is_same<T, fp32> ? arch::round_for_mma(value) : value; }
+
+  template <class Visit>
+  static CK_DEVICE void for_each_run(Visit visit) {
+    CK_UNROLL
+    for (int i = 0; i < runs_per_thread; ++i) {
+      const int run = i * threads + arch::thread_index();
+      if (Geometry::count % threads == 0 || run < Geometry::count) visit(i, Geometry::origin(run));
+    }
+  }
+
+  Run<Operand, Geometry> runs[runs_per_thread];
+};
+
+}  // namespace ck_bquant

@@ -1,0 +1,112 @@
+// Reads codes from shared memory, in the layout that they have in global memory, into weight fragments.
+//
+// Each WeightTile has:
+//   Tile                   its SharedTile
+//   tile_row(n), byte(k)   where weight (n, k) lies in the byte matrix; across_k swaps the two arguments
+//   even_row(slab)         the first of the lane's two rows
+//   load(codes, ...)       code pairs for an even number of steps
+#pragma once
+
+#include "ck_bquant/numeric/packed.hpp"
+#include "ck_bquant/tile/shared_tile.hpp"
+#include "ck_bquant/tile/shuffle.hpp"
+
+namespace ck_bquant {
+
+template <class Element, Layout layout, int rows, int k>
+struct WeightTile;
+
+struct AdjacentSlabs {
+  static CK_DEVICE u32 even_row(u32 slab) { return slab * slab_rows + 2 * quad_index(); }
+};
+
+template <class Element, int rows, int k>
+struct WeightTile<Element, Layout::shuffled, rows, k> : AdjacentSlabs {
+  static_assert(Element::bits == 4 && k % shuffle::unit_k == 0);
+  using Tile = SharedTile<rows / slab_rows, k * shuffle::bytes_per_k, false>;
+
+  static CK_DEVICE int tile_row(int n) { return ceil_div<u32>(n, slab_rows); }
+  static CK_DEVICE i64 byte(int at_k) {
+    return shuffle::word_offset(ceil_div<u32>(at_k, shuffle::unit_k) * shuffle::unit_steps, 0);
+  }
+
+  template <int steps>
+  static CK_DEVICE void load(WeightFragment (&codes)[steps], const u8* tile, u32 slab, int first_step) {
+    const auto words = view_as<Vector<u32, steps>>(tile + slab * Tile::row_bytes +
+                                                   u32(shuffle::word_offset(first_step, arch::lane_index())));
+    CK_UNROLL
+    for (int i = 0; i < steps * 4; ++i) codes[i / 4][i % 4] = words[i / 4] >> i % 4 * 4;
+  }
+};
+
+template <class Element>
+struct PlainBytes {
+  static CK_DEVICE int tile_row(int index) { return index; }
+  static CK_DEVICE i64 byte(int index) { return ceil_div<u32>(index, 8 / Element::bits); }
+};
+
+// A quad's lanes all read the same 16 bytes, which costs one broadcast, and each picks out its own pairs.
+template <class Element, int rows, int k>
+struct WeightTile<Element, Layout::along_k, rows, k> : AdjacentSlabs, PlainBytes<Element> {
+  using Tile = SharedTile<rows, k * Element::bits / 8>;
+
+  template <int steps>
+  static CK_DEVICE void load(WeightFragment (&codes)[steps], const u8* tile, u32 slab, int first_step) {
+    constexpr int steps_per_chunk = 8 / Element::bits;
+    CK_UNROLL
+    for (int step = 0; step < steps; step += steps_per_chunk) {
+      CK_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const u32 offset = Tile::offset(even_row(slab) + row, (first_step + step) / steps_per_chunk * 16);
+        const auto chunk = view_as<Vector<u32, 4>>(tile + offset);
+        CK_UNROLL
+        for (int i = 0; i < 2 * steps_per_chunk; ++i) codes[step + i / 2][i % 2 * 2 + row] = pair_from(chunk, i);
+      }
+    }
+  }
+
+ private:
+  // The lane's pair among codes 8i to 8i + 7 of the chunk.
+  static CK_DEVICE u32 pair_from(const Vector<u32, 4>& chunk, int i) {
+    if constexpr (Element::bits == 8) {
+      return arch::permute_bytes(chunk[2 * i], chunk[2 * i + 1], 0x10 + 0x22 * index_in_quad());
+    } else {
+      constexpr u32 source_of_each_half = Element::high_nibble_first ? 0x004 : 0x400;
+      return arch::permute_bytes(chunk[i], chunk[i] >> 4, source_of_each_half + 0x101 * index_in_quad());
+    }
+  }
+};
+
+// A transposing matrix load gives a lane 16 bits of rows at k = 2t, and the same rows at 2t + 1. That is two rows of
+// bytes, or four of nibbles, which two slabs then share.
+template <class Element, int rows, int k>
+struct WeightTile<Element, Layout::across_k, rows, k> : PlainBytes<Element> {
+  using Tile = SharedTile<k, rows * Element::bits / 8>;
+  static constexpr u32 slabs_per_chunk = 8 / Element::bits;
+
+  static CK_DEVICE u32 even_row(u32 slab) {
+    return (slab / slabs_per_chunk * slab_rows + 2 * quad_index()) * slabs_per_chunk + slab % slabs_per_chunk * 2;
+  }
+
+  template <int steps>
+  static CK_DEVICE void load(WeightFragment (&codes)[steps], const u8* tile, u32 slab, int first_step) {
+    CK_UNROLL
+    for (int step = 0; step < steps; step += 2) {
+      const u32 offset = Tile::offset(arch::lane_index(), slab / slabs_per_chunk * 16);
+      const auto words = arch::load_matrices<true>(tile + offset + (first_step + step) * step_k * Tile::panel_width);
+      CK_UNROLL
+      for (int i = 0; i < 8; ++i) codes[step + i / 4][i % 4] = pair_from(words[i / 2], slab, i % 2);
+    }
+  }
+
+ private:
+  static CK_DEVICE u32 pair_from(u32 word, u32 slab, int row) {
+    if constexpr (Element::bits == 8) {
+      return arch::permute_bytes(word, 0, row ? 0x31 : 0x20);
+    } else {
+      return word >> (slab % 2 * 8 + (row ^ Element::high_nibble_first) * 4);
+    }
+  }
+};
+
+}  // namespace ck_bquant
