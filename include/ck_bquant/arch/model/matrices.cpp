@@ -1,0 +1,210 @@
+// ldmatrix, mma and wgmma. In all their fragments, lane i holds a part of row i / 4, at place i % 4.
+#include <array>
+#include <cstring>
+
+#include "ck_bquant/arch/model/machine.hpp"
+
+namespace ck_bquant::model {
+namespace {
+
+// One step of a wave: 16 x 16 of A, and 16 x 8 of B. tf32 fills only half of K, and leaves the rest zero.
+using MatrixA = float[16][16];
+using MatrixB = float[16][8];
+
+template <class T>
+T& operands_of(Lane& lane) {
+  return *static_cast<T*>(lane.operands);
+}
+
+float half_value(Operand type, u16 code) {
+  static const auto fp16_values = [] {
+    std::array<float, 1 << 16> values;
+    for (u32 i = 0; i < values.size(); ++i) values[i] = to_float(fp16{u16(i)});
+    return values;
+  }();
+  return type == Operand::bf16 ? to_float(bf16{code}) : fp16_values[code];
+}
+
+// Calls store(k, value) for what a lane's register holds in the first or second half of K.
+template <class Store>
+void unpack_register(Operand type, u32 bits, int lane, int half, Store store) {
+  if (type == Operand::tf32) return store(4 * half + lane % 4, bit_cast<float>(bits & 0xffffe000));
+  for (int i = 0; i < 2; ++i) store(8 * half + 2 * (lane % 4) + i, half_value(type, bits >> 16 * i));
+}
+
+void gather_a(Operand type, const Vector<u32, 4>& fragment, int lane, MatrixA& a) {
+  for (int i = 0; i < 4; ++i) {
+    unpack_register(type, fragment[i], lane, i / 2, [&](int k, float value) { a[lane / 4 + 8 * (i % 2)][k] = value; });
+  }
+}
+
+// Adds a x b to the accumulators that sums_of(lane) returns.
+template <class SumsOf>
+void multiply(const MatrixA& a, const MatrixB& b, SumsOf sums_of) {
+  using Floats = float __attribute__((vector_size(16), aligned(4)));
+  for (int row = 0; row < 16; ++row) {
+    Floats product[2] = {};
+    for (int k = 0; k < 16; ++k) {
+      product[0] += a[row][k] * *reinterpret_cast<const Floats*>(b[k]);
+      product[1] += a[row][k] * *reinterpret_cast<const Floats*>(b[k] + 4);
+    }
+    for (int column = 0; column < 8; ++column) {
+      sums_of(row % 8 * 4 + column / 2)[row / 8 * 2 + column % 2] += product[column / 4][column % 4];
+    }
+  }
+}
+
+struct LoadMatrices {
+  const u16* row;
+  bool transpose;
+  Vector<u32, 4> result;
+};
+
+void execute_load_matrices(Wave& wave) {
+  for (int lane = 0; lane < wave_size; ++lane) {
+    auto& load = operands_of<LoadMatrices>(wave.lanes[lane]);
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      const auto element = [&](int row, int column) -> u32 {
+        if (load.transpose) std::swap(row, column);
+        return operands_of<LoadMatrices>(wave.lanes[8 * matrix + row]).row[column];
+      };
+      load.result[matrix] = element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16;
+    }
+  }
+}
+
+struct Mma {
+  Operand type;
+  Vector<float, 4>* d;
+  Vector<u32, 4> a;
+  u32 b[2];
+};
+
+void execute_mma(Wave& wave) {
+  MatrixA a = {};
+  MatrixB b = {};
+  for (int lane = 0; lane < wave_size; ++lane) {
+    const auto& mma = operands_of<Mma>(wave.lanes[lane]);
+    gather_a(mma.type, mma.a, lane, a);
+    for (int half = 0; half < 2; ++half) {
+      unpack_register(mma.type, mma.b[half], lane, half, [&](int k, float value) { b[k][lane / 4] = value; });
+    }
+  }
+  multiply(a, b, [&](int lane) -> auto& { return *operands_of<Mma>(wave.lanes[lane]).d; });
+}
+
+// A matrix of 16-bit values in shared memory, in the ISA's canonical layouts.
+class Descriptor {
+ public:
+  explicit Descriptor(u64 bits)
+      : start_(field(bits, 0)), leading_(field(bits, 16)), stride_(field(bits, 32)), span_(spans[bits >> 62]) {
+    if (bits & ~0xc000'3fff'3fff'3fff) fail("wgmma: descriptor %llx sets a base offset or reserved bits", bits);
+    if (span_ != 0 && (start_ >> 7) % (span_ / 16) != 0) {
+      fail("wgmma: a matrix at %u starts inside its swizzle pattern, which needs a base offset", start_);
+    }
+  }
+
+  // Where the eight values from (k, column) lie: along K if the matrix is K-major, else along the columns.
+  u32 piece_address(int k, int column, bool k_major) const {
+    const int pitch = span_ == 0 ? 16 : span_;
+    u32 offset;
+    if (k_major) {
+      offset = column / 8 * stride_ + column % 8 * pitch + k / 8 * (span_ == 0 ? leading_ : 16);
+    } else if (span_ == 0) {
+      offset = column / 8 * stride_ + k % 8 * pitch + k / 8 * leading_;
+    } else {
+      offset = 2 * column / span_ * leading_ + 2 * column % span_ + k % 8 * pitch + k / 8 * stride_;
+    }
+    return swizzled(start_ + offset, span_);
+  }
+
+ private:
+  static constexpr int spans[] = {0, 128, 64, 32};
+  static u32 field(u64 bits, int first_bit) { return (bits >> first_bit & 0x3fff) << 4; }
+
+  u32 start_, leading_, stride_;
+  int span_;
+};
+
+void gather_b(const Wgmma& wgmma, const Descriptor& descriptor, int first_column, MatrixB& b) {
+  const bool k_major = !wgmma.transpose_b;
+  for (int piece = 0; piece < 16; ++piece) {
+    const int k = k_major ? piece / 8 * 8 : piece, column = k_major ? piece % 8 : 0;
+    const u32 address = descriptor.piece_address(k, first_column + column, k_major);
+    check_shared_range("wgmma", address, 16, 16);
+    const auto& codes = view_as<Vector<u16, 8>>(self->block->shared + address);
+    for (int i = 0; i < 8; ++i) (k_major ? b[k + i][column] : b[k][i]) = half_value(wgmma.type, codes[i]);
+  }
+}
+
+u64 signature(const Wgmma& wgmma) { return (wgmma.descriptor * 521 + wgmma.columns) * 2 + wgmma.accumulate; }
+
+// A wave's 16 rows of a wgmma depend on no other wave's registers, so each wave computes its own.
+void execute_wgmmas(Wave& wave) {
+  const auto queue = [&](int lane) -> auto& { return operands_of<std::vector<Wgmma>>(wave.lanes[lane]); };
+  for (int lane = 0; lane < wave_size; ++lane) {
+    if (queue(lane).size() != queue(0).size()) fail("the lanes of a wave started different numbers of wgmmas");
+  }
+  for (size_t i = 0; i < queue(0).size(); ++i) {
+    const Wgmma& first = queue(0)[i];
+    wave.wgmma_history = wave.wgmma_history * 1000003 + signature(first);
+    MatrixA a;
+    Vector<float, 4>* sums[wave_size];
+    for (int lane = 0; lane < wave_size; ++lane) {
+      const Wgmma& own = queue(lane)[i];
+      if (signature(own) != signature(first)) fail("the lanes of a wave disagree on a wgmma's operands");
+      gather_a(own.type, own.a, lane, a);
+      sums[lane] = own.d;
+      if (!own.accumulate) std::memset(own.d, 0, own.columns / 8 * sizeof(*own.d));
+    }
+    const Descriptor descriptor(first.descriptor);
+    for (int tile = 0; tile < first.columns / 8; ++tile) {
+      MatrixB b;
+      gather_b(first, descriptor, 8 * tile, b);
+      multiply(a, b, [&](int lane) -> auto& { return sums[lane][tile]; });
+    }
+  }
+}
+
+}  // namespace
+
+Vector<u32, 4> load_matrices(const void* row, bool transpose) {
+  checked_address("load_matrices", row, 16, 16);
+  LoadMatrices operands{static_cast<const u16*>(row), transpose};
+  converge("load_matrices", &operands, execute_load_matrices);
+  return operands.result;
+}
+
+void mma(Operand type, Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
+  Mma operands{type, &d, a, {b0, b1}};
+  converge("mma", &operands, execute_mma);
+}
+
+void start_wgmma(const Wgmma& instruction) {
+  constexpr int group_threads = waves_per_group * wave_size;
+  if (self->thread / group_threads >= cluster.grid.threads / group_threads)
+    fail("wgmma in an incomplete group of waves");
+  if (!self->wgmma_fenced) fail("wgmma without begin_wgmmas");
+  self->wgmmas.push(instruction);
+}
+
+void wait_for_wgmmas(int pending_groups) {
+  std::vector<Wgmma> finished = self->wgmmas.take(pending_groups);
+  converge("wait_for_wgmmas", &finished, execute_wgmmas);
+}
+
+}  // namespace ck_bquant::model
+
+namespace ck_bquant::arch {
+
+void begin_wgmmas() {
+  model::converge("begin_wgmmas");
+  model::self->wgmma_fenced = true;
+}
+
+void commit_wgmmas() {
+  model::converge("commit_wgmmas");
+  model::self->wgmmas.commit();
+}
+
+}  // namespace ck_bquant::arch

@@ -1,0 +1,103 @@
+// The names of arch/sm80.hpp on the host wave model, which runs one fiber for each lane.
+//
+// The model follows the PTX ISA and takes the least convenient behaviour that it allows: waves run as far ahead of
+// each other as they can, and an asynchronous copy spoils its destination at once but lands as late as possible.
+// Functions that are only declared here are in the .cpp files beside this one, which are compiled once.
+#pragma once
+
+#include "ck_bquant/numeric/types.hpp"
+
+// The entry point runs a whole grid. It returns null, or a message that says what the kernel did wrong.
+#define CK_DEFINE_KERNEL(name, Kernel)                                                                              \
+  extern "C" const char* name(const ::ck_bquant::model::Grid* grid) {                                               \
+    return ::ck_bquant::model::run(*grid, Kernel::threads, sizeof(Kernel::Args),                                    \
+                                   [](const void* args) { Kernel::run(*static_cast<const Kernel::Args*>(args)); }); \
+  }
+
+namespace ck_bquant::model {
+
+struct Grid {
+  int blocks;
+  int threads;
+  int cluster;
+  int shared_bytes;
+  int argument_bytes;
+  const u8* arguments;
+};
+
+const char* run(const Grid& grid, int kernel_threads, int kernel_argument_bytes, void (*kernel)(const void*));
+
+enum class Operand { bf16, fp16, tf32 };
+template <class T>
+inline constexpr Operand operand_of = is_same<T, bf16>   ? Operand::bf16
+                                      : is_same<T, fp16> ? Operand::fp16
+                                                         : Operand::tf32;
+
+void wait_for_copies(int pending_groups);
+Vector<u32, 4> load_matrices(const void* row, bool transpose);
+void mma(Operand type, Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1);
+u32 pack_pair(Operand type, float first, float second);
+u32 fma_pairs(Operand type, u32 a, u32 b, u32 c);
+
+}  // namespace ck_bquant::model
+
+namespace ck_bquant::arch {
+
+inline constexpr int wave_size = 32;
+
+int thread_index();
+inline int lane_index() { return thread_index() % wave_size; }
+int wave_index();
+int block_index();
+int block_count();
+void sync_block();
+void sync_wave();
+
+u8* shared_memory();
+u32 shared_address(const void* pointer);
+
+void wait_for_previous_kernel();
+inline void let_next_kernel_start() {}
+inline void prefetch_to_l2(const void*) {}
+void prefetch_range_to_l2(const void* address, int bytes);
+
+void copy_async(void* shared, const void* global, int bytes);
+void commit_copies();
+template <int pending_groups>
+void wait_for_copies() {
+  static_assert(pending_groups >= 0);
+  model::wait_for_copies(pending_groups);
+}
+
+template <bool transpose = false>
+Vector<u32, 4> load_matrices(const void* row) {
+  return model::load_matrices(row, transpose);
+}
+
+template <class T>
+void mma(Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
+  static_assert(is_same<T, bf16> || is_same<T, fp16> || is_same<T, fp32>);
+  model::mma(model::operand_of<T>, d, a, b0, b1);
+}
+
+float round_for_mma(float value);
+u32 permute_bytes(u32 low, u32 high, u32 selector);
+inline u32 mask_and_set(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
+
+template <class T>
+u32 pack_pair(float first, float second) {
+  static_assert(is_same<T, bf16> || is_same<T, fp16>);
+  return model::pack_pair(model::operand_of<T>, first, second);
+}
+
+Vector<float, 2> unpack_fp16_pair(u32 pair);
+
+template <class T>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  static_assert(is_same<T, bf16> || is_same<T, fp16>);
+  return model::fma_pairs(model::operand_of<T>, a, b, c);
+}
+
+u32 e4m3_to_fp16_pair(u32 codes);
+
+}  // namespace ck_bquant::arch

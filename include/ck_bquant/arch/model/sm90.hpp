@@ -1,0 +1,88 @@
+// The names of arch/sm90.hpp and arch/wgmma.hpp on the host wave model.
+#pragma once
+
+#include "ck_bquant/arch/model/sm80.hpp"
+
+namespace ck_bquant::model {
+
+// One lane's part of a wgmma instruction.
+struct Wgmma {
+  Operand type;
+  int columns;
+  bool transpose_b;
+  bool accumulate;
+  u64 descriptor;
+  Vector<float, 4>* d;
+  Vector<u32, 4> a;
+};
+
+void start_wgmma(const Wgmma& instruction);
+void wait_for_wgmmas(int pending_groups);
+void set_register_count();
+
+}  // namespace ck_bquant::model
+
+namespace ck_bquant::arch {
+
+struct alignas(64) TensorMap {
+  u8 opaque[128];
+};
+
+int cluster_rank();
+void sync_cluster();
+void sync_group(int id, int threads);
+bool elect_lane();
+inline void sleep(int) {}
+
+template <int count>
+void shrink_registers() {
+  static_assert(count >= 24 && count <= 256 && count % 8 == 0);
+  model::set_register_count();
+}
+template <int count>
+void grow_registers() {
+  shrink_registers<count>();
+}
+
+u32 peer_address(const void* local, int rank);
+
+struct Barrier {
+  u64 state;
+
+  void init(int arrivals);
+  void arrive();
+  void arrive_at_peer(int rank);
+  void arrive_expecting(int bytes);
+  void wait(u32 parity);
+};
+
+inline void publish_barriers() {}
+void send_to_peer(void* shared, const Vector<float, 4>& v, Barrier& barrier, int rank);
+
+void prefetch_map(const TensorMap& map);
+void load_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier);
+void multicast_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier, u16 ranks);
+void prefetch_box(const TensorMap& map, int x, int y);
+void publish_to_copy_engine();
+void store_box(const void* shared, const TensorMap& map, int x, int y);
+void wait_for_box_stores();
+
+void begin_wgmmas();
+void commit_wgmmas();
+template <int pending_groups>
+void wait_for_wgmmas() {
+  static_assert(pending_groups >= 0);
+  model::wait_for_wgmmas(pending_groups);
+}
+
+inline void pin(float&) {}
+inline void pin(u32&) {}
+
+template <class T, int columns, bool transpose_b>
+void wgmma(Vector<float, 4> (&d)[columns / 8], const Vector<u32, 4>& a, u64 b, bool accumulate) {
+  static_assert(is_same<T, bf16> || is_same<T, fp16>);
+  static_assert(columns == 8 || (columns % 16 == 0 && columns <= 256));
+  model::start_wgmma({model::operand_of<T>, columns, transpose_b, accumulate, b, d, a});
+}
+
+}  // namespace ck_bquant::arch

@@ -1,0 +1,126 @@
+// Thread indices, shared-memory addresses, barriers between threads, and what must hold when a thread exits.
+#include "ck_bquant/arch/model/machine.hpp"
+
+namespace ck_bquant::model {
+namespace {
+
+void meet(const char* reason, Meeting& meeting, int threads) {
+  if (++meeting.arrived == threads)
+    meeting.release();
+  else
+    sleep_while({reason, &meeting.generation, ~0u, meeting.generation});
+}
+
+void check_exited_block(const Block& block) {
+  for (const auto& [address, barrier] : block.mbarriers) {
+    if (barrier.transfers_in_flight > 0)
+      fail("the block exited with bytes on their way to its mbarrier at %u", address);
+  }
+  for (int address = cluster.grid.shared_bytes; address % 1024 != 0; ++address) {
+    if (block.shared[address] != poison) fail("the block wrote at %d, past the end of its shared memory", address);
+  }
+  for (size_t wave = 0; wave < block.waves.size(); ++wave) {
+    if (block.waves[wave].wgmma_history != block.waves[wave - wave % waves_per_group].wgmma_history) {
+      fail("wave %zu ran other wgmmas than the first wave of its group", wave);
+    }
+  }
+}
+
+}  // namespace
+
+void converge(const char* instruction, void* operands, void (*execute)(Wave&)) {
+  Wave& wave = *self->wave;
+  if (wave.meeting.arrived > 0 && __builtin_strcmp(wave.instruction, instruction) != 0) {
+    fail("the wave diverged: this lane is in %s, and others in %s", instruction, wave.instruction);
+  }
+  wave.instruction = instruction;
+  self->operands = operands;
+  if (execute && wave.meeting.arrived == wave_size - 1) execute(wave);
+  meet(instruction, wave.meeting, wave_size);
+}
+
+void exit_thread() {
+  if (!self->box_stores.empty()) fail("the thread exited before its box stores had read shared memory");
+  if (!self->wgmmas.empty()) fail("the thread exited with wgmmas in flight");
+  self->exited = true;
+  // Barriers over a whole block or cluster wait only for the threads that are left.
+  Block& block = *self->block;
+  if (--block.live_threads == block.barriers[0].arrived) block.barriers[0].release();
+  if (--cluster.live_threads == cluster.barrier.arrived) cluster.barrier.release();
+  if (block.live_threads == 0) check_exited_block(block);
+}
+
+Block& peer(int rank) {
+  if (rank < 0 || rank >= cluster.grid.cluster) fail("rank %d is outside a cluster of %d", rank, cluster.grid.cluster);
+  if (cluster.blocks[rank].live_threads == 0) fail("traffic to rank %d, which has exited", rank);
+  return cluster.blocks[rank];
+}
+
+void check_shared_range(const char* instruction, i64 address, int bytes, int alignment) {
+  if (address < 0 || address + bytes > cluster.grid.shared_bytes) {
+    fail("%s: %d bytes at %lld are outside the %d of shared memory", instruction, bytes, address,
+         cluster.grid.shared_bytes);
+  }
+  if (address % alignment != 0) fail("%s: shared address %lld is not aligned to %d", instruction, address, alignment);
+}
+
+u32 checked_address(const char* instruction, const void* pointer, int bytes, int alignment) {
+  const i64 address = static_cast<const u8*>(pointer) - self->block->shared;
+  check_shared_range(instruction, address, bytes, alignment);
+  return address;
+}
+
+void set_register_count() {
+  if (cluster.grid.threads % (waves_per_group * wave_size) != 0) fail("setmaxnreg needs whole groups of four waves");
+  converge("setmaxnreg");
+}
+
+}  // namespace ck_bquant::model
+
+namespace ck_bquant::arch {
+
+using namespace model;
+
+int thread_index() { return self->thread; }
+int block_index() { return self->block->index; }
+int block_count() { return cluster.grid.blocks; }
+int cluster_rank() { return self->block->rank; }
+
+int wave_index() {
+  converge("wave_index");
+  return self->thread / wave_size;
+}
+
+bool elect_lane() {
+  converge("elect_lane");
+  return lane_index() == 0;
+}
+
+void sync_wave() { converge("sync_wave"); }
+
+void sync_block() {
+  converge("sync_block");
+  meet("sync_block", self->block->barriers[0], self->block->live_threads);
+}
+
+void sync_group(int id, int threads) {
+  if (id < 1 || id > 15 || threads < 1 || threads % wave_size != 0) fail("sync_group(%d, %d)", id, threads);
+  converge("sync_group");
+  meet("sync_group", self->block->barriers[id], threads);
+}
+
+void sync_cluster() { meet("sync_cluster", cluster.barrier, cluster.live_threads); }
+
+u8* shared_memory() { return self->block->shared; }
+u32 shared_address(const void* pointer) { return checked_address("shared_address", pointer, 0, 1); }
+u32 peer_address(const void* local, int rank) { return peer(rank).rank << 24 | shared_address(local); }
+
+void wait_for_previous_kernel() {
+  Block& block = *self->block;
+  if (block.copied_global_memory && !block.waited_for_previous_kernel) {
+    fail("the block copied global memory before wait_for_previous_kernel");
+  }
+  block.waited_for_previous_kernel = true;
+}
+
+}  // namespace ck_bquant::arch

@@ -1,0 +1,136 @@
+"""A machine for the GPU back end that compiles instances with the host's compiler and runs them on CPU tensors."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from ck_bquant import backends, ops
+
+ROOT = Path(__file__).resolve().parent.parent
+INCLUDE = ROOT / "include"
+MODEL = INCLUDE / "ck_bquant" / "arch" / "model"
+CACHE = ROOT / "build" / "wave_model"
+
+COMMON_FLAGS = ("-std=c++20", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", "-fno-exceptions")
+# The fortified longjmp refuses to change stacks.
+RUNTIME_FLAGS = ("-O2", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE")
+# A GPU faults on a misaligned access, which the host would let pass.
+INSTANCE_FLAGS = ("-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
+
+
+class KernelError(RuntimeError):
+    """A kernel or its launch broke a rule of the hardware."""
+
+
+class Grid(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("blocks", "threads", "cluster", "shared_bytes", "argument_bytes")),
+        ("arguments", ctypes.c_char_p),
+    )
+
+
+class WaveModel:
+    def __init__(self, target):
+        self._target = target
+
+    def target(self, device):
+        return self._target
+
+    def bind(self, launch, device):
+        return functools.partial(run, launch)
+
+
+@contextlib.contextmanager
+def serving_cpu_tensors(target_name, **target_changes):
+    """Sends `gemm`, `explain` and `preshuffle` for CPU tensors to the GPU back end, on the wave model."""
+    from ck_bquant.gpu.backend import GpuBackend
+    from ck_bquant.gpu.target import Target
+
+    backend = GpuBackend(WaveModel(dataclasses.replace(Target.named(target_name), **target_changes)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "wave_model_backend", backend)
+        patch.setitem(backends._MODULES, "cpu", "wave_model_backend")
+        patch.setattr(ops, "_prepared", {})
+        yield
+
+
+def run(launch, *pointers):
+    arguments = bytearray(launch.arguments)
+    for offset, pointer in zip(launch.pointer_offsets, pointers, strict=True):
+        struct.pack_into("Q", arguments, offset, pointer)
+    for tensor_map in launch.maps:
+        encode_map(tensor_map, pointers[tensor_map.pointer], arguments)
+    grid = Grid(launch.blocks, launch.threads, launch.cluster, launch.shared_bytes, len(arguments), bytes(arguments))
+    if message := load_kernel(launch.instance.name, launch.instance.source)(grid):
+        raise KernelError(f"{launch.instance.name}: {message.decode()}")
+
+
+def encode_map(tensor_map, base, arguments):
+    """Writes the model's MapFields, under the rules of cuTensorMapEncodeTiled."""
+    shape, box, pitch, size = tensor_map.shape, tensor_map.box, tensor_map.pitch, tensor_map.element_bytes
+    rules = {
+        "a 64-byte aligned map within the arguments": tensor_map.offset in range(0, len(arguments) - 127, 64),
+        "elements of 1, 2, 4 or 8 bytes": size in (1, 2, 4, 8),
+        "a 16-byte aligned base": base != 0 and base % 16 == 0,
+        "extents from 1 to 2^32": all(1 <= extent <= 2**32 for extent in shape),
+        "a pitch that is a multiple of 16, below 2^40": pitch % 16 == 0 and pitch < 2**40,
+        "a pitch that holds a row": pitch >= shape[0] * size,
+        "box extents from 1 to 256": all(1 <= extent <= 256 for extent in box),
+        "box rows that are a multiple of 16 bytes": box[0] * size % 16 == 0,
+        "a swizzle of 0, 32, 64 or 128": tensor_map.swizzle in (0, 32, 64, 128),
+        # The driver takes narrower rows too, but the ISA does not say how they lie.
+        "box rows as wide as the swizzle": tensor_map.swizzle in (0, box[0] * size),
+    }
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise KernelError(f"{tensor_map} at {base:#x}: expected {'; '.join(broken)}")
+    struct.pack_into("Q7q", arguments, tensor_map.offset, base, *shape, pitch, size, *box, tensor_map.swizzle)
+
+
+@functools.cache
+def load_kernel(name, source):
+    # PyDLL keeps the interpreter lock, which guards the model's one machine.
+    library = ctypes.PyDLL(build(source, (*INSTANCE_FLAGS, runtime_library()), headers_digest()))
+    entry = library[name]
+    entry.argtypes, entry.restype = [ctypes.POINTER(Grid)], ctypes.c_char_p
+    return entry
+
+
+@functools.cache
+def runtime_library():
+    source = "".join(f'#include "{path.relative_to(INCLUDE)}"\n' for path in sorted(MODEL.glob("*.cpp")))
+    inputs = [*MODEL.iterdir(), INCLUDE / "ck_bquant/core.hpp", INCLUDE / "ck_bquant/numeric/types.hpp"]
+    return build(source, RUNTIME_FLAGS, digest_of_files(inputs))
+
+
+@functools.cache
+def headers_digest():
+    return digest_of_files(INCLUDE.rglob("*.hpp"))
+
+
+def digest_of_files(paths):
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
+
+
+def build(source, options, inputs_digest):
+    """The path of a shared library built from `source`, which is kept on disk."""
+    command = [os.environ.get("CXX", "g++"), *COMMON_FLAGS, f"-I{INCLUDE}", "-xc++", "-", "-xnone", *options]
+    library = CACHE / f"{hashlib.sha256(repr((source, command, inputs_digest)).encode()).hexdigest()[:24]}.so"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            partial = library.with_suffix(".partial")
+            result = subprocess.run([*command, "-o", partial], input=source, text=True, capture_output=True)
+            if result.returncode != 0:
+                raise RuntimeError(f"compiling failed:\n{result.stderr[:6000]}\n{source}")
+            partial.rename(library)
+    return str(library)
