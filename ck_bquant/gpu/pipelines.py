@@ -89,6 +89,12 @@ class Pipeline(ABC):
     def _weight_tile_bytes(self) -> int:
         return self.config.n * self.config.k * self.problem.element.bits // 8
 
+    @property
+    def _scale_bytes_per_row(self) -> int:
+        """Of one tile of K, widened to 32 bits."""
+        k = self.config.k
+        return k // self.problem.scale_run(k) * (8 if self.problem.has_zeros else 4)
+
 
 class Portable(Pipeline):
     header = "portable_pipeline"
@@ -121,7 +127,14 @@ class Decode(Pipeline):
     @staticmethod
     def needs(problem: Problem, target: Target) -> list[Rule]:
         along_k = KernelProblem.of(problem).b_layout is not Layout.across_k
-        return [*_tuned_needs(problem), (along_k, "B contiguous along K, or preshuffled")]
+        return [
+            *_tuned_needs(problem),
+            (along_k, "B contiguous along K, or preshuffled"),
+            (
+                problem.k * (16 if problem.b.shuffle else problem.b.element.bits) % 128 == 0,
+                "K to fill whole 16-byte chunks",
+            ),
+        ]
 
     def tile_rules(self) -> list[Rule]:
         c = self.config
@@ -136,7 +149,8 @@ class Decode(Pipeline):
     def shared_bytes(self) -> int:
         c = self.config
         ring = c.stages * (self._weight_tile_bytes + c.m * c.k * 2)
-        return c.waves * max(ring, self._fragments * FRAGMENT_BYTES)
+        scales = self._scale_bytes_per_row * round_up(c.n, WAVE_SIZE)
+        return c.waves * (max(ring, self._fragments * FRAGMENT_BYTES) + scales)
 
     def blocks(self, m: int, n: int) -> int:
         parts = min(round_up(ceil_div(n, self.config.n), self.target.multiprocessors), ceil_div(n, SLAB_ROWS))
@@ -166,6 +180,8 @@ class Hopper(Pipeline):
             (c.k in (64, 128, 256) and 2 <= c.stages <= 32, "k of 64, 128 or 256, and 2 to 32 stages"),
             (c.split_k <= 8 and c.multicast <= 2, "a split of at most 8 and a multicast of at most 2"),
             (c.split_k == 1 or c.multicast == 1, "either a split or a multicast"),
+            # The assembler wants one wgmma to fit the registers that a thread starts with.
+            (c.m // 2 + 32 <= self._launch_registers, "more registers than a thread starts with"),
             (self._needed_registers <= self._consumer_registers, "more registers than a thread has"),
         ]
 
@@ -181,9 +197,8 @@ class Hopper(Pipeline):
 
     @property
     def stage_bytes(self) -> int:
-        c, p = self.config, self.problem
-        scales = c.k // p.scale_run(c.k) * c.n * (8 if p.has_zeros else 4)
-        return c.m * c.k * 2 + self._weight_tile_bytes + scales + 16
+        c = self.config
+        return c.m * c.k * 2 + self._weight_tile_bytes + self._scale_bytes_per_row * c.n + 16
 
     @property
     def shared_bytes(self) -> int:
@@ -233,9 +248,13 @@ class Hopper(Pipeline):
         return self._fragments * 4 * (1 + has_partial_sums) + self._slabs_per_wave * min(c.k // 4, 32) + 24
 
     @property
+    def _launch_registers(self) -> int:
+        return _REGISTERS_PER_SM // (self.threads * self.config.blocks_per_sm) // 8 * 8
+
+    @property
     def _consumer_registers(self) -> int:
         groups = self.config.waves // GROUP_WAVES
-        at_launch = _REGISTERS_PER_SM // (self.threads * self.config.blocks_per_sm) // 8 * 8
+        at_launch = self._launch_registers
         return min(248, (at_launch * (groups + 1) - (56 if at_launch > 96 else 48)) // groups // 8 * 8)
 
 

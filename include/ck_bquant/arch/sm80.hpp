@@ -30,6 +30,15 @@ CK_DEVICE u8* shared_memory() {
 }
 CK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Makes the compiler produce `value` here, and forget how.
+CK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+CK_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+CK_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class T>
+CK_DEVICE void pin(T*& value) {
+  asm volatile("" : "+l"(value)::"memory");
+}
+
 // Dependent launch: a kernel may start early, but touches no global memory before this returns.
 CK_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -50,11 +59,13 @@ CK_DEVICE void prefetch_range_to_l2(const void* address, int bytes) {
 #endif
 }
 
-// Starts copying `bytes` (0 to 16) from global to shared memory, and fills up to 16 with zeros.
-// Both addresses are 16-byte aligned.
-CK_DEVICE void copy_async(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes)
-               : "memory");
+// Starts copying 16 aligned bytes from global to shared memory, or writing zeros there unless `valid`.
+CK_DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  asm volatile(
+      "{.reg .pred ignore; setp.eq.u32 ignore, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, ignore;}" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(u32(valid))
+      : "memory");
 }
 CK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int pending_groups>

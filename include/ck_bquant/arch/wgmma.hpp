@@ -13,10 +13,6 @@ CK_DEVICE void wait_for_wgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending_groups) : "memory");
 }
 
-// Keeps the compiler from moving a use of `value` across the calls above.
-CK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-CK_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 template <class T>
 struct WgmmaTypes {
   static constexpr char name[] = "f32.bf16.bf16";

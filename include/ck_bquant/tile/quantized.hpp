@@ -43,41 +43,57 @@ struct StoredScale {
   }
 };
 
-// The scales along one row of an operand with `rows` x `k` elements.
+// Walks along K through the scales of one row of an operand.
 template <class B>
-class ScaleRow {
+class ScaleCursor {
  public:
-  ScaleRow() = default;
+  ScaleCursor() = default;
 
   // A row past the end is never stored, so it borrows the last row's scales.
-  CK_DEVICE ScaleRow(const TensorView& scales, const TensorView& zeros, int row, int rows)
-      : block_row(block_index_of(min(row, rows - 1), B::block.n)),
-        first_scale(scales.at<const typename B::Scale>(block_row, 0)),
-        first_zero(B::has_zeros ? zeros.at<const u8>(block_row, 0) : nullptr),
-        scale_stride(scales.column_stride),
-        zero_stride(zeros.column_stride) {}
+  CK_DEVICE ScaleCursor(const TensorView& scales, const TensorView& zeros, Coordinate at, Coordinate end)
+      : scale_stride(scales.column_stride), zero_stride(zeros.column_stride), k(at.k), k_end(end.k) {
+    const int row = block_index_of(min(at.row, end.row - 1), B::block.n), column = block_index_of(k, B::block.k);
+    scale = scales.at<const typename B::Scale>(row, column);
+    zero = B::has_zeros ? zeros.at<const u8>(row, column) : nullptr;
+  }
+
+  CK_DEVICE bool done() const { return k >= k_end; }
+
+  template <int distance>
+  CK_DEVICE void advance() {
+    constexpr int whole_blocks = block_index_of(distance, B::block.k);
+    const int blocks = whole_blocks * B::block.k == distance
+                           ? whole_blocks
+                           : block_index_of(k + distance, B::block.k) - block_index_of(k, B::block.k);
+    scale += blocks * scale_stride;
+    if constexpr (B::has_zeros) zero += blocks * zero_stride;
+    k += distance;
+  }
 
   // Past the end of K the scale is finite, as it multiplies the zeros that pad A.
-  CK_DEVICE StoredScale<B> load(int k, int k_end) const {
+  CK_DEVICE StoredScale<B> load() const {
     StoredScale<B> stored{};
-    if (k < k_end) {
-      stored.scale = first_scale[block_index_of(k, B::block.k) * scale_stride];
-      if constexpr (B::has_zeros) stored.zero = first_zero[block_index_of(k, B::block.k) * zero_stride];
+    if (!done()) {
+      stored.scale = *scale;
+      if constexpr (B::has_zeros) stored.zero = *zero;
     }
     return stored;
   }
 
-  CK_DEVICE void prefetch(int k, int k_end) const {
-    if (k >= k_end) return;
-    arch::prefetch_to_l2(first_scale + block_index_of(k, B::block.k) * scale_stride);
-    if constexpr (B::has_zeros) arch::prefetch_to_l2(first_zero + block_index_of(k, B::block.k) * zero_stride);
+  // Asks L2 for the scales at every `distance` over the next `length` of K.
+  template <int distance>
+  CK_DEVICE void prefetch(int length) const {
+    for (ScaleCursor ahead = *this; !ahead.done() && ahead.k - k < length; ahead.template advance<distance>()) {
+      arch::prefetch_to_l2(ahead.scale);
+      if constexpr (B::has_zeros) arch::prefetch_to_l2(ahead.zero);
+    }
   }
 
  private:
-  int block_row;
-  const typename B::Scale* first_scale;
-  const u8* first_zero;
+  const typename B::Scale* scale;
+  const u8* zero;
   i64 scale_stride, zero_stride;
+  int k, k_end;
 };
 
 }  // namespace ck_bquant

@@ -104,7 +104,7 @@ struct QuantizedRun {
     for (int element = 0; element < run_length; ++element) {
       if (scale_holder(element) != element) continue;
       const Coordinate offset = Geometry::offset(element);
-      scales[element] = ScaleRow<B>(scale_grid, zero_grid, at.row + offset.row, size.row).load(at.k + offset.k, size.k);
+      scales[element] = ScaleCursor<B>(scale_grid, zero_grid, {at.row + offset.row, at.k + offset.k}, size).load();
     }
   }
 

@@ -82,48 +82,41 @@ class ScaleProducer {
   // A batch of stages is loaded at once, as one memory latency for each stage would starve the ring.
   static constexpr int loads_in_flight = 16;
   static constexpr int batch = max(1, loads_in_flight / (rows * Ring::scale_runs * (B::has_zeros ? 2 : 1)));
-  static constexpr int batch_k = batch * policy.tile.k;
 
  public:
-  static CK_DEVICE void run(const GemmArgs& args, typename Ring::Control& control, int thread) {
-    Scheduler scheduler(args);
-    Work work = scheduler.work();
-    CK_UNROLL
-    for (int r = 0; r < rows; ++r) {
-      const int k_end = work.k + min(args.prefetch_k, work.k_end - work.k);
-      for (int k = work.k; k < k_end; k += Ring::scale_k) row_of(args, work, r, thread).prefetch(k, k_end);
-    }
-    arch::wait_for_previous_kernel();
-
+  static CK_DEVICE void run(const GemmArgs& args, typename Ring::Control& control, u32 thread) {
     typename Ring::Cursor cursor;
-    for (; !scheduler.done(); scheduler.advance(), work = scheduler.work()) {
-      for (int k = work.k; k < work.k_end; k += batch_k) {
+    for (Scheduler scheduler(args); !scheduler.done(); scheduler.advance()) {
+      const Work work = scheduler.work();
+      ScaleCursor<B> sources[rows];
+      CK_UNROLL
+      for (int r = 0; r < rows; ++r) {
+        sources[r] = {args.scales, args.zeros, {int(work.n + r * threads + thread), work.k}, {work.n_end, work.k_end}};
+        sources[r].template prefetch<Ring::scale_k>(args.prefetch_k);
+      }
+      arch::wait_for_previous_kernel();
+
+      for (int k = work.k; k < work.k_end;) {
         StoredScale<B> stored[batch * Ring::scale_runs][rows];
         CK_UNROLL
         for (int i = 0; i < batch * Ring::scale_runs * rows; ++i) {
-          stored[i / rows][i % rows] =
-              row_of(args, work, i % rows, thread).load(k + i / rows * Ring::scale_k, work.k_end);
+          stored[i / rows][i % rows] = sources[i % rows].load();
+          sources[i % rows].template advance<Ring::scale_k>();
         }
         CK_UNROLL
-        for (int s = 0; s < batch; ++s, cursor.advance()) {
-          if (k + s * policy.tile.k >= work.k_end) break;
+        for (int s = 0; s < batch; ++s, k += policy.tile.k, cursor.advance()) {
+          if (k >= work.k_end) break;
           control.wait_until_empty(cursor);
           CK_UNROLL
           for (int i = 0; i < Ring::scale_runs * rows; ++i) {
-            const int run = i / rows, r = i % rows;
-            control.scales[cursor.slot][run][r * threads / 2 + thread / 2][thread % 2] =
-                stored[s * Ring::scale_runs + run][r].widened();
+            const u32 run = i / rows, r = i % rows, row = r * threads + thread;
+            control.scales[cursor.slot][run][row / 2][row % 2] = stored[s * Ring::scale_runs + run][r].widened();
           }
           arch::sync_wave();
           if (arch::lane_index() == 0) control.full[cursor.slot].arrive();
         }
       }
     }
-  }
-
- private:
-  static CK_DEVICE ScaleRow<B> row_of(const GemmArgs& args, const Work& work, int r, int thread) {
-    return {args.scales, args.zeros, work.n + r * threads + thread, args.n};
   }
 };
 
