@@ -1,0 +1,57 @@
+"""The CPU back end: vector kernels on torch's threads."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from ck_bquant.backends import Explanation, Runner
+from ck_bquant.cpu.native import PANEL_N, instruction_sets, native
+from ck_bquant.cpu.plan import make_plan
+from ck_bquant.cpu.shuffle import PanelShuffle
+from ck_bquant.cpu.threads import can_borrow_openmp
+from ck_bquant.formats import Element
+from ck_bquant.packing import Shuffle
+from ck_bquant.problem import Problem
+from ck_bquant.tensor import QuantTensor
+
+__all__ = ["choose_shuffle", "explain", "instruction_sets", "prepare"]
+
+
+def choose_shuffle(element: Element, block: tuple[int, int], device: torch.device) -> Shuffle | None:
+    return PanelShuffle(element.bits)
+
+
+def explain(problem: Problem, config: str | None) -> Explanation:
+    plan = make_plan(problem, config, torch.get_num_threads())
+    reasons = (
+        "as config asked" if config else "the best instruction set of this CPU",
+        "bf16 dot products" if plan.instruction_set == "avx512_bf16" else "fp32 products",
+        "codes stream as stored" if plan.layout == "panels" else "codes are reordered tile by tile",
+        f"scales multiply the {'weights' if plan.folds_scales else 'partial sums'}",
+        f"tasks of {plan.task_rows} x {plan.task_panels * PANEL_N} on {plan.threads} thread(s)",
+    )
+    return Explanation("cpu", config or plan.instruction_set, "; ".join(reasons))
+
+
+def prepare(problem: Problem, config: str | None) -> Runner:
+    @functools.cache
+    def kernel_for(available_threads: int) -> tuple[Callable[..., None], int]:
+        plan = make_plan(problem, config, available_threads)
+        return native.Kernel(plan).run, plan.threads
+
+    def run(a: torch.Tensor, b: QuantTensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+        kernel, threads = kernel_for(torch.get_num_threads())
+        kernel(
+            a.data_ptr(),
+            b.data.data_ptr(),
+            b.scales.data_ptr(),
+            0 if b.zeros is None else b.zeros.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+            threads,
+            can_borrow_openmp(),
+        )
+
+    kernel_for(torch.get_num_threads())  # a config that cannot run fails here
+    return run

@@ -1,0 +1,113 @@
+"""Chooses the instruction set and the tiling for a Problem."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ck_bquant.cpu.native import PANEL_N, SEGMENT_K, instruction_sets
+from ck_bquant.cpu.shuffle import PanelShuffle
+from ck_bquant.formats import SCALE_DTYPES
+from ck_bquant.packing import ceil_div
+from ck_bquant.problem import Problem, Quantized, Strided
+
+_MAX_TASK_ROWS = 256
+_SLAB_VALUES = 1 << 21
+"""How much of A is packed at a time."""
+_MIN_PARALLEL_PRODUCTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Matrix:
+    dtype: str = "uint8"
+    row_stride: int = 0
+    column_stride: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the native Kernel is made from; include/ck_bquant/cpu/problem.hpp explains the fields."""
+
+    instruction_set: str
+    threads: int
+    m: int
+    n: int
+    k: int
+    element: str
+    layout: str
+    block_k: int
+    block_n: int
+    a: Matrix
+    codes: Matrix
+    scales: Matrix
+    zeros: Matrix
+    bias: Matrix
+    out: Matrix
+    folds_scales: bool
+    max_fused_rows: int
+    task_rows: int
+    task_panels: int
+    slab_rows: int
+
+
+def make_plan(problem: Problem, config: str | None, threads: int) -> Plan:
+    m, n, k, b = problem.m, problem.n, problem.k, problem.b
+    block_k, block_n = (
+        extent if size == -1 else min(size, extent) for size, extent in zip(b.block, (k, n), strict=True)
+    )
+    folds_scales = block_k < k and block_k % SEGMENT_K != 0
+    instruction_set = _instruction_set(config, fits_bf16=problem.a.dtype == torch.bfloat16 and not folds_scales)
+    layout = _layout(b)
+    if m * n * k < _MIN_PARALLEL_PRODUCTS:
+        threads = 1
+    task_rows, task_panels = _task_shape(problem, layout, threads)
+    return Plan(
+        instruction_set=instruction_set,
+        threads=threads,
+        m=m,
+        n=n,
+        k=k,
+        element=b.element.name,
+        layout=layout,
+        block_k=block_k,
+        block_n=block_n,
+        a=_matrix(problem.a),
+        codes=Matrix() if b.shuffle else Matrix("uint8", *b.data.strides),
+        scales=_matrix(b.scales),
+        zeros=Matrix("uint8", *b.zeros.strides) if b.zeros else Matrix(),
+        bias=_matrix(problem.bias),
+        out=_matrix(problem.out),
+        folds_scales=folds_scales,
+        max_fused_rows=8 if instruction_set.startswith("avx512") else 2,
+        task_rows=task_rows,
+        task_panels=task_panels,
+        slab_rows=task_rows * max(_SLAB_VALUES // (task_rows * k), 1),
+    )
+
+
+def _instruction_set(config: str | None, fits_bf16: bool) -> str:
+    supported = instruction_sets()
+    if config is not None and config not in supported:
+        raise ValueError(f"config is {config!r}; expected one that this CPU supports: {', '.join(supported)}")
+    name = config or supported[0]
+    return "avx512" if name == "avx512_bf16" and not fits_bf16 else name
+
+
+def _layout(b: Quantized) -> str:
+    if b.shuffle is None:
+        return "packed_along_n" if b.element.bits == 4 and b.packed_axis == -1 else "packed_along_k"
+    if b.shuffle != PanelShuffle(b.element.bits):
+        raise ValueError(f"b is stored as {b.shuffle}; expected a plain tensor, or one preshuffled on the CPU")
+    return "panels" if b.packed_axis == -2 else "transposed_panels"
+
+
+def _task_shape(problem: Problem, layout: str, threads: int) -> tuple[int, int]:
+    """The rows and the panels of a task."""
+    panels = ceil_div(problem.n, PANEL_N)
+    row_tasks = max(ceil_div(problem.m, _MAX_TASK_ROWS), ceil_div(threads, panels))
+    return ceil_div(problem.m, row_tasks), 1
+
+
+def _matrix(operand: Strided | None) -> Matrix:
+    if operand is None:
+        return Matrix()
+    return Matrix(SCALE_DTYPES[operand.dtype], *(0, *operand.strides)[-2:])

@@ -1,0 +1,20 @@
+// AVX2 with FMA.
+#pragma once
+
+#include <immintrin.h>
+
+#include "ck_bquant/arch/cpu/vectors.hpp"
+
+namespace ck_bquant::cpu {
+
+struct Avx2 : Vectors<8> {
+  static constexpr int accumulators = 12;
+
+  static CK_CPU_INLINE Floats fma(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+  static CK_CPU_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+  static CK_CPU_INLINE Floats multiply_add(u32 a, Words b, Floats sum) {
+    return fma(Floats(Words{} + a), Floats(b), sum);
+  }
+};
+
+}  // namespace ck_bquant::cpu

@@ -1,0 +1,64 @@
+// The vector types that every instruction set starts from. Their operators come from the compiler.
+#pragma once
+
+#include <utility>
+
+#include "ck_bquant/core.hpp"
+
+namespace ck_bquant::cpu {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the first code of a word is taken to be its lowest");
+
+#define CK_CPU_INLINE inline __attribute__((always_inline))
+#define CK_CPU_UNROLL _Pragma("GCC unroll 16")
+
+template <int lane_count>
+struct Vectors {
+  static constexpr int lanes = lane_count;
+  // Whether `multiply_add` takes two bf16 in each lane, and not one fp32.
+  static constexpr bool has_bf16_dot = false;
+  // Whether `lookup_32` and `lookup_128` exist.
+  static constexpr bool has_lookup = false;
+
+  typedef float Floats __attribute__((vector_size(4 * lanes)));
+  typedef u32 Words __attribute__((vector_size(4 * lanes)));
+  typedef int Ints __attribute__((vector_size(4 * lanes)));
+  typedef u16 Halves __attribute__((vector_size(4 * lanes)));
+  typedef u8 Bytes __attribute__((vector_size(4 * lanes)));
+};
+
+// Loads and stores assume no alignment.
+template <class T>
+CK_CPU_INLINE T load(const void* address) {
+  T value;
+  __builtin_memcpy(&value, address, sizeof(T));
+  return value;
+}
+
+template <class T>
+CK_CPU_INLINE void store(void* address, T value) {
+  __builtin_memcpy(address, &value, sizeof(T));
+}
+
+template <class To, class From>
+CK_CPU_INLINE To convert_lanes(From from) {
+  return __builtin_convertvector(from, To);
+}
+
+// Alternates the lanes of the lower (half = 0) or upper (half = 1) halves of two vectors.
+template <int half, class Words, int... lane>
+CK_CPU_INLINE Words zip(Words even, Words odd, std::integer_sequence<int, lane...>) {
+  constexpr int lanes = sizeof...(lane);
+#if defined(__clang__)
+  return __builtin_shufflevector(even, odd, (half * lanes / 2 + lane / 2 + lane % 2 * lanes)...);
+#else
+  return __builtin_shuffle(even, odd, Words{(half * lanes / 2 + lane / 2 + lane % 2 * lanes)...});
+#endif
+}
+
+// Never faults, so the address may lie outside any buffer.
+CK_CPU_INLINE void prefetch(const void* base, i64 offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<__UINTPTR_TYPE__>(base) + offset));
+}
+
+}  // namespace ck_bquant::cpu

@@ -1,0 +1,96 @@
+// Splits a GEMM into tasks. A task owns its outputs for the whole of K, so no sum depends on the threads.
+#pragma once
+
+#include <memory>
+
+#include "ck_bquant/cpu/epilogue.hpp"
+#include "ck_bquant/cpu/pipeline.hpp"
+#include "ck_bquant/cpu/threads.hpp"
+
+namespace ck_bquant::cpu {
+
+template <class Isa>
+class Gemm {
+ public:
+  static void run(const Problem& problem, const Policy& policy, const Team& team) {
+    Gemm gemm(problem, policy, team);
+    for (i64 m = 0; m < problem.m; m += policy.slab_rows) {
+      const Slab slab{m, min(policy.slab_rows, problem.m - m)};
+      gemm.pack(slab);
+      gemm.multiply(slab);
+    }
+  }
+
+ private:
+  struct Slab {
+    i64 first_row, rows;
+  };
+  struct alignas(64) PanelRow {
+    float sums[panel_n];
+  };
+  // Memory is allocated before the threads start, as they cannot throw.
+  struct Member {
+    Member(const Problem& problem, const Policy& policy)
+        : pipeline(problem, policy), sums(new PanelRow[policy.task_rows * policy.task_panels]) {}
+
+    Pipeline<Isa> pipeline;
+    std::unique_ptr<PanelRow[]> sums;
+  };
+
+  Gemm(const Problem& problem, const Policy& policy, const Team& team)
+      : problem_(problem),
+        policy_(policy),
+        team_(team),
+        words_per_row_(PackedRows<Isa>::words_per_row(problem.k)),
+        packed_(new PanelRow[min(policy.slab_rows, problem.m) * words_per_row_ / panel_n]),
+        factors_(new float[min(policy.slab_rows, problem.m)]) {
+    members_.reserve(team.size);
+    for (int i = 0; i < team.size; ++i) members_.emplace_back(problem, policy);
+  }
+
+  // The task's rows that start at `row` of the slab.
+  PackedRows<Isa> packed_rows(Slab slab, i64 row) const {
+    return {reinterpret_cast<u32*>(packed_.get()) + row * words_per_row_, factors_.get() + row,
+            int(min<i64>(policy_.task_rows, slab.rows - row))};
+  }
+
+  void pack(Slab slab) const {
+    constexpr i64 values_per_task = 1 << 15;
+    const i64 rows_per_task = ceil_div(values_per_task, problem_.k);
+    team_.for_each(ceil_div(slab.rows, rows_per_task), [&](int, i64 task) {
+      for (i64 row = task * rows_per_task; row < min((task + 1) * rows_per_task, slab.rows); ++row) {
+        const int within = row % policy_.task_rows;
+        packed_rows(slab, row - within).pack(problem_, slab.first_row + row, within);
+      }
+    });
+  }
+
+  void multiply(Slab slab) {
+    const i64 task_columns = policy_.task_panels * panel_n;
+    const i64 tasks_across = ceil_div(problem_.n, task_columns);
+    team_.for_each(ceil_div<i64>(slab.rows, policy_.task_rows) * tasks_across, [&](int member, i64 task) {
+      const i64 row = task / tasks_across * policy_.task_rows, n = task % tasks_across * task_columns;
+      const int panels = ceil_div<i64>(min(task_columns, problem_.n - n), panel_n);
+      run_task(members_[member], packed_rows(slab, row), slab.first_row + row, n, panels);
+    });
+  }
+
+  void run_task(Member& member, const PackedRows<Isa>& a, i64 m, i64 n, int panels) const {
+    const auto sums = [&](int panel) { return reinterpret_cast<float*>(&member.sums[panel * a.count()]); };
+    std::fill_n(sums(0), panels * a.count() * panel_n, 0.f);
+    for (i64 k = 0; k < problem_.k; k += tile_k) {
+      for (int panel = 0; panel < panels; ++panel) member.pipeline.accumulate(a, k, n + panel * panel_n, sums(panel));
+    }
+    for (int panel = 0; panel < panels; ++panel) write_with_bias(problem_, a, m, n + panel * panel_n, sums(panel));
+  }
+
+  const Problem& problem_;
+  const Policy& policy_;
+  const Team& team_;
+  const i64 words_per_row_;
+  std::unique_ptr<PanelRow[]> packed_;
+  std::unique_ptr<float[]> factors_;
+  std::vector<Member> members_;
+};
+
+}  // namespace ck_bquant::cpu

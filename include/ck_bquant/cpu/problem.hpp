@@ -1,0 +1,79 @@
+// A GEMM as the CPU kernels see it: pointers, strides, and the tiling that the planner chose.
+#pragma once
+
+#include "ck_bquant/numeric/types.hpp"
+
+namespace ck_bquant::cpu {
+
+// B is walked in tiles of `tile_k` rows by one panel of columns. A vector's lanes are neighbouring columns.
+inline constexpr int panel_n = 64;
+inline constexpr int tile_k = 128;
+// Scales can multiply partial sums if their blocks along K end on multiples of this.
+inline constexpr int segment_k = 8;
+
+enum class Dtype { bf16, fp16, fp32, e4m3, e5m2, e8m0, uint8 };
+enum class Element { int4, pk_int4, e2m1, int8, e4m3, e5m2, e4m3fnuz, e5m2fnuz };
+
+enum class CodeLayout {
+  packed_along_k,     // a strided matrix of bytes, each with one code or two of the same column
+  packed_along_n,     // the same, each with two codes of the same row
+  panels,             // [panel][word along K][column of the panel], in 32-bit words
+  transposed_panels,  // the panels of B's transpose
+};
+
+// Strides count elements. An absent operand has no data.
+struct Matrix {
+  Dtype dtype;
+  i64 row_stride, column_stride;
+  u8* data = nullptr;
+};
+
+struct Weight {
+  Element element;
+  CodeLayout layout;
+  i64 block_k, block_n;
+  Matrix codes, scales, zeros;
+};
+
+struct Problem {
+  i64 m, n, k;
+  Matrix a;
+  Weight b;
+  Matrix bias, out;
+};
+
+// Of these, only `folds_scales` changes the bits of the result.
+struct Policy {
+  // Scale the weights and not the partial sums. It serves any block, but needs fp32 arithmetic.
+  bool folds_scales;
+  // A task with at most this many rows decodes in registers; a taller one decodes each tile once, into the cache.
+  int max_fused_rows;
+  int task_rows, task_panels;
+  // The rows of A that are packed at a time, a multiple of `task_rows`.
+  i64 slab_rows;
+};
+
+constexpr int bits_of(Element element) { return element <= Element::e2m1 ? 4 : 8; }
+
+// Calls `visit` with a value of the element's type.
+template <class Visitor>
+auto visit_element(Element element, Visitor visit) {
+  switch (element) {
+    case Element::e2m1:
+      return visit(e2m1{});
+    case Element::int8:
+      return visit(int8{});
+    case Element::e4m3:
+      return visit(e4m3{});
+    case Element::e5m2:
+      return visit(e5m2{});
+    case Element::e4m3fnuz:
+      return visit(e4m3fnuz{});
+    case Element::e5m2fnuz:
+      return visit(e5m2fnuz{});
+    default:  // pk_int4 is int4 once its codes are in words
+      return visit(int4{});
+  }
+}
+
+}  // namespace ck_bquant::cpu

@@ -1,0 +1,60 @@
+// Reads the grids of scales and zeros, spread out to one fp32 for each column of a panel.
+#pragma once
+
+#include <algorithm>
+
+#include "ck_bquant/cpu/dense.hpp"
+
+namespace ck_bquant::cpu {
+
+// Rows of a tile that share their scales and zeros.
+struct Segment {
+  alignas(64) float scales[panel_n];
+  alignas(64) float zeros[panel_n];
+  int end;  // the row of the tile after its last
+};
+
+template <class Isa>
+class ScaleLoader {
+ public:
+  // For the panel that starts at column `n`.
+  ScaleLoader(const Problem& problem, i64 n)
+      : b_(problem.b),
+        columns_(min<i64>(panel_n, problem.n - n)),
+        first_block_(n / b_.block_n),
+        blocks_((n + columns_ - 1) / b_.block_n - first_block_ + 1),
+        first_block_end_((first_block_ + 1) * b_.block_n - n) {}
+
+  void read(i64 block_row, Segment& segment) const {
+    read_grid(b_.scales, block_row, segment.scales);
+    if (b_.zeros.data) read_grid(b_.zeros, block_row, segment.zeros);
+  }
+
+ private:
+  // A panel takes a short run from each row of a grid, which hardware does not see coming.
+  static constexpr int rows_ahead = 4;
+
+  void read_grid(const Matrix& grid, i64 block_row, float* values) const {
+    Dense<Isa>::prefetch_run(grid, block_row + rows_ahead, first_block_, blocks_);
+    if (blocks_ == columns_) {
+      Dense<Isa>::read(grid, block_row, first_block_, columns_, values);
+      std::fill(values + columns_, values + panel_n, 0.f);
+      return;
+    }
+    float blocks[panel_n];
+    Dense<Isa>::read(grid, block_row, first_block_, blocks_, blocks);
+    std::fill_n(values, panel_n, blocks[0]);
+    for (int block = 1; block < blocks_; ++block) {
+      const i64 first = first_block_end_ + (block - 1) * b_.block_n;
+      std::fill_n(values + first, min(b_.block_n, panel_n - first), blocks[block]);
+    }
+  }
+
+  const Weight& b_;
+  int columns_;
+  i64 first_block_;
+  int blocks_;
+  i64 first_block_end_;
+};
+
+}  // namespace ck_bquant::cpu
