@@ -129,7 +129,9 @@ def build(source, options, inputs_digest):
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
             partial = library.with_suffix(".partial")
-            result = subprocess.run([*command, "-o", partial], input=source, text=True, capture_output=True)
+            result = subprocess.run(
+                [*command, "-o", partial], input=source, text=True, capture_output=True, check=False
+            )
             if result.returncode != 0:
                 raise RuntimeError(f"compiling failed:\n{result.stderr[:6000]}\n{source}")
             partial.rename(library)

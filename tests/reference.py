@@ -1,0 +1,69 @@
+"""A float64 GEMM and the accuracy promise, in NumPy and ml_dtypes. It shares no code with the library."""
+
+import ml_dtypes
+import numpy as np
+
+DTYPES = {
+    "fp32": np.float32,
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "e8m0": ml_dtypes.float8_e8m0fnu,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "int8": np.int8,
+}
+FOUR_BIT = ("int4", "pk_int4", "e2m1")
+
+
+def widened(values):
+    with np.errstate(invalid="ignore"):
+        return values.astype(np.float64)
+
+
+def code_values(element):
+    """What each code stands for."""
+    codes = np.arange(16 if element in FOUR_BIT else 256, dtype=np.uint8)
+    return codes - 8.0 if element in ("int4", "pk_int4") else widened(codes.view(DTYPES[element]))
+
+
+def unpack(data, element, shape, packed_axis):
+    """One code to a byte."""
+    if element not in FOUR_BIT:
+        return data
+    index = np.arange(shape[packed_axis])
+    is_high = index % 2 == (0 if element == "pk_int4" else 1)
+    shifts = np.expand_dims(4 * is_high, 1 - packed_axis).astype(np.uint8)
+    return data.take(index // 2, packed_axis) >> shifts & 15
+
+
+def dequantize(codes, element, block, scales, zeros=None):
+    sizes = [max(extent, 1) if size == -1 else size for size, extent in zip(block, codes.shape, strict=True)]
+    block_of = np.ix_(*(np.arange(extent) // size for size, extent in zip(sizes, codes.shape, strict=True)))
+    values = code_values(element)[codes] if zeros is None else widened(codes) - zeros[block_of]
+    return values * widened(scales)[block_of]
+
+
+def assert_product(out, a, b, bias, *, a_dtype, out_dtype):
+    """`out` is a @ b + bias, as accurately as promised. All four are float64."""
+    tolerance = 4e-3 if "bf16" in (a_dtype, out_dtype) else 1e-3
+    with np.errstate(invalid="ignore"):
+        exact = a @ b + bias
+        # The size that a sum of these terms has when they neither cancel nor line up.
+        typical = np.sqrt(a**2 @ b**2 + bias**2)
+    assert out.shape == exact.shape
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(out[~finite], exact[~finite], "NaN and infinity must stay as they are")
+    error, exact, typical = (np.where(finite, x, 0) for x in (out - np.where(finite, exact, 0), exact, typical))
+
+    # A few wrong outputs would vanish in the norm.
+    spacing_at_zero = float(ml_dtypes.finfo(DTYPES[out_dtype]).smallest_subnormal)
+    wrong = np.argwhere(~(abs(error) <= 3 * tolerance * (typical + abs(exact)) + spacing_at_zero))
+    assert len(wrong) == 0, (
+        f"{len(wrong)} of {out.size} outputs are wrong, from {wrong.min(0)} to {wrong.max(0)}; "
+        f"{wrong[0]} is {out[tuple(wrong[0])]}, not {exact[tuple(wrong[0])]}"
+    )
+    # The promise leaves out heavy cancellation, which a handful of outputs can have by chance.
+    assert np.linalg.norm(error) <= tolerance * max(np.linalg.norm(exact), np.linalg.norm(typical) / 2)

@@ -1,0 +1,69 @@
+"""The ways that a GEMM can run: on the CPU, or on one of the GPU pipelines, modelled or real."""
+
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+import wave_model
+
+import ck_bquant as ck
+
+# So few that persistent blocks loop even on a small problem.
+MODEL_MULTIPROCESSORS = 4
+
+
+@dataclass(frozen=True)
+class Route:
+    machine: str
+    """"cpu", "gpu", or the architecture that the wave model stands in for."""
+    config: str | None = None
+
+    @property
+    def device(self):
+        return torch.device("cuda" if self.machine == "gpu" else "cpu")
+
+    @property
+    def is_model(self):
+        return self.machine.startswith("sm_")
+
+    @property
+    def pipeline(self):
+        return self.config and self.config.split("_")[0]
+
+    def param(self, *values):
+        name = "-".join(map(str, (self.machine, self.config or "default", *values)))
+        return pytest.param(self, *values, id=name, marks=[pytest.mark.gpu] if self.machine == "gpu" else [])
+
+    def opened(self):
+        if self.is_model:
+            return wave_model.serving_cpu_tensors(self.machine, multiprocessors=MODEL_MULTIPROCESSORS)
+        if self.machine == "gpu" and self.pipeline == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("the GPU is not an sm_90")
+        return contextlib.nullcontext()
+
+    def gemm(self, a, b, **options):
+        return ck.gemm(a, b, config=self.config, **options)
+
+
+def routes_of(config):
+    """A pipeline or config on the wave model and on the GPU."""
+    return [Route("sm_90a" if config.startswith("hopper") else "sm_80", config), Route("gpu", config)]
+
+
+CPU = Route("cpu")
+PORTABLE, DECODE, HOPPER = map(routes_of, ("portable", "decode", "hopper"))
+ROUTES = [CPU, *PORTABLE, *DECODE, *HOPPER]
+PLANNED = [CPU, Route("sm_80"), Route("sm_90a"), Route("gpu")]
+GPU_PIPELINES = [route for route in ROUTES if route.machine == "gpu"]
+
+
+def on(routes):
+    """Runs a test on these routes, in place of ROUTES."""
+    return pytest.mark.parametrize("route", [route.param() for route in routes], indirect=True)
+
+
+def on_pairs(pairs):
+    """Runs a test on each pair of a route and a case."""
+    params = [route.param(case.fitted_to(route)) for route, case in pairs]
+    return pytest.mark.parametrize(("route", "case"), params, indirect=["route"])
