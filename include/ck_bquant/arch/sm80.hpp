@@ -23,6 +23,11 @@ CK_DEVICE int block_count() { return gridDim.x; }
 CK_DEVICE void sync_block() { __syncthreads(); }
 CK_DEVICE void sync_wave() { __syncwarp(); }
 
+// Exchanges within a wave, which all of its lanes call together.
+CK_DEVICE u32 value_of_lane(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+CK_DEVICE u32 value_of_xor_lane(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+CK_DEVICE u32 wave_sum(u32 value) { return __reduce_add_sync(~0u, value); }
+
 // The block's dynamic shared memory, aligned for the widest swizzle.
 CK_DEVICE u8* shared_memory() {
   extern __shared__ __align__(1024) u8 memory[];
@@ -161,5 +166,36 @@ CK_DEVICE u32 e4m3_to_fp16_pair(u32 codes) {
   return pack_pair<fp16>(to_float(e4m3{u8(codes)}), to_float(e4m3{u8(codes >> 8)}));
 #endif
 }
+
+// Two e4m3 or e5m2 codes, the first in the low byte. Rounds to nearest even and saturates.
+template <class Element>
+CK_DEVICE u16 pack_fp8_pair(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+  u16 codes;
+  if constexpr (is_same<Element, e4m3>)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(first), "f"(second));
+  if constexpr (is_same<Element, e5m2>)
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(first), "f"(second));
+  return codes;
+#else
+  return from_float<Element, true>(first).code | from_float<Element, true>(second).code << 8;
+#endif
+}
+
+// The larger of each unsigned 16-bit half, and |a - b| for each unsigned byte.
+CK_DEVICE u32 max_halves(u32 a, u32 b) { return __vmaxu2(a, b); }
+CK_DEVICE u32 byte_distances(u32 a, u32 b) { return __vabsdiffu4(a, b); }
+
+// Good to about 22 bits; subnormal results become zero.
+CK_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+CK_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+CK_DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 
 }  // namespace ck_bquant::arch

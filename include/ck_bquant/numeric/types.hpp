@@ -20,6 +20,8 @@ struct SmallFloat {
   static constexpr int bias = exponent_bias;
   static constexpr Specials specials = special_values;
   static constexpr int bits = 1 + exponent_bits + mantissa_bits;
+  static constexpr u32 largest_code =
+      (1u << (bits - 1)) - 1 - (specials == Specials::ieee ? 1 << mantissa_bits : specials == Specials::nan_only);
   static constexpr bool is_integer = false;
   static constexpr bool high_nibble_first = false;
 
@@ -100,31 +102,32 @@ CK_HOST_DEVICE float to_float(SmallFloat<exponent_bits, mantissa_bits, bias, spe
   return bit_cast<float>(result | (value.code & sign_bit ? 0x80000000u : 0));
 }
 
-// Rounds to nearest even; overflow gives infinity.
-template <class T>
+// Rounds to nearest even. Overflow gives infinity, unless `saturate` or T has none; NaN stays NaN.
+template <class T, bool saturate = false>
 CK_HOST_DEVICE T from_float(float value) {
   if constexpr (is_same<T, float>) {
     return value;
   } else {
-    static_assert(T::specials == Specials::ieee);
+    static_assert(T::specials != Specials::none, "NaN needs a code");
     constexpr int dropped = 23 - T::mantissa_bits;
-    constexpr u32 infinity = ((1u << T::exponent_bits) - 1) << T::mantissa_bits;
+    constexpr u32 sign_bit = 1u << (T::bits - 1);
+    constexpr u32 ceiling = T::largest_code + (T::specials == Specials::ieee && !saturate);
     constexpr u32 rebias = u32(127 - T::bias) << 23;
-    const u32 sign = bit_cast<u32>(value) >> 31 << (T::bits - 1);
     const u32 magnitude = bit_cast<u32>(value) & 0x7fffffff;
 
     u32 code;
     if (magnitude > fp32_infinity_bits) {
-      code = infinity | 1u << (T::mantissa_bits - 1);
+      code = T::specials == Specials::fnuz ? sign_bit : sign_bit - 1;
     } else if (rebias != 0 && magnitude < rebias + (1u << 23)) {
       // Adding a number whose last place is T's smallest subnormal lets the adder round.
       const float anchor = power_of_two(1 - T::bias + dropped);
       code = bit_cast<u32>(bit_cast<float>(magnitude) + anchor) - bit_cast<u32>(anchor);
     } else {
       const u32 half_to_even = (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
-      code = min((magnitude - rebias + half_to_even) >> dropped, infinity);
+      code = min((magnitude - rebias + half_to_even) >> dropped, ceiling);
     }
-    return {static_cast<decltype(T::code)>(sign | code)};
+    const bool is_negative = bit_cast<u32>(value) >> 31 && (T::specials != Specials::fnuz || code != 0);
+    return {static_cast<decltype(T::code)>(is_negative ? code | sign_bit : code)};
   }
 }
 

@@ -56,6 +56,12 @@ u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+u32 byte_distances(u32 a, u32 b) {
+  u32 result = 0;
+  for (int shift = 0; shift < 32; shift += 8) result |= u32(std::abs(u8(a >> shift) - u8(b >> shift))) << shift;
+  return result;
+}
+
 Vector<float, 2> unpack_fp16_pair(u32 pair) { return {to_float(fp16{u16(pair)}), to_float(fp16{u16(pair >> 16)})}; }
 
 u32 e4m3_to_fp16_pair(u32 codes) { return pack_pair<fp16>(to_float(e4m3{u8(codes)}), to_float(e4m3{u8(codes >> 8)})); }

@@ -108,13 +108,12 @@ void prefetch_range_to_l2(const void* address, int bytes) {
   }
 }
 
-void copy_async(void* shared, const void* global, int bytes) {
+void copy_async(void* shared, const void* global, bool valid) {
   checked_address("copy_async", shared, piece_bytes, piece_bytes);
-  if (bytes < 0 || bytes > piece_bytes) fail("copy_async of %d bytes; expected 0 to 16", bytes);
   if (bit_cast<u64>(global) % piece_bytes != 0) fail("copy_async: global address %p is not aligned to 16", global);
   self->block->copied_global_memory = true;
   spoil_piece(static_cast<u8*>(shared));
-  self->copies.push({static_cast<u8*>(shared), global, bytes});
+  self->copies.push({static_cast<u8*>(shared), global, valid ? piece_bytes : 0});
 }
 
 void commit_copies() { self->copies.commit(); }

@@ -53,6 +53,10 @@ int block_count();
 void sync_block();
 void sync_wave();
 
+u32 value_of_lane(u32 value, int lane);
+inline u32 value_of_xor_lane(u32 value, int mask) { return value_of_lane(value, lane_index() ^ mask); }
+u32 wave_sum(u32 value);
+
 u8* shared_memory();
 u32 shared_address(const void* pointer);
 
@@ -61,7 +65,10 @@ inline void let_next_kernel_start() {}
 inline void prefetch_to_l2(const void*) {}
 void prefetch_range_to_l2(const void* address, int bytes);
 
-void copy_async(void* shared, const void* global, int bytes);
+template <class T>
+void pin(T&) {}
+
+void copy_async(void* shared, const void* global, bool valid);
 void commit_copies();
 template <int pending_groups>
 void wait_for_copies() {
@@ -99,5 +106,18 @@ u32 fma_pairs(u32 a, u32 b, u32 c) {
 }
 
 u32 e4m3_to_fp16_pair(u32 codes);
+
+template <class Element>
+u16 pack_fp8_pair(float first, float second) {
+  static_assert(is_same<Element, e4m3> || is_same<Element, e5m2>);
+  const auto code = [](float value) { return value != value ? 0x7f : from_float<Element, true>(value).code; };
+  return code(first) | code(second) << 8;
+}
+
+inline u32 max_halves(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
+u32 byte_distances(u32 a, u32 b);
+inline float fast_exp2(float x) { return __builtin_exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 }  // namespace ck_bquant::arch

@@ -75,9 +75,6 @@ void wait_for_wgmmas() {
   model::wait_for_wgmmas(pending_groups);
 }
 
-inline void pin(float&) {}
-inline void pin(u32&) {}
-
 template <class T, int columns, bool transpose_b>
 void wgmma(Vector<float, 4> (&d)[columns / 8], const Vector<u32, 4>& a, u64 b, bool accumulate) {
   static_assert(is_same<T, bf16> || is_same<T, fp16>);

@@ -91,6 +91,33 @@ int wave_index() {
   return self->thread / wave_size;
 }
 
+namespace {
+struct Exchange {
+  u32 value;
+  int lane;
+  u32 result;
+};
+Exchange& exchange_of(Lane& lane) { return *static_cast<Exchange*>(lane.operands); }
+}  // namespace
+
+u32 value_of_lane(u32 value, int lane) {
+  Exchange own{value, lane & (wave_size - 1)};
+  converge("value_of_lane", &own, [](Wave& wave) {
+    for (Lane& each : wave.lanes) exchange_of(each).result = exchange_of(wave.lanes[exchange_of(each).lane]).value;
+  });
+  return own.result;
+}
+
+u32 wave_sum(u32 value) {
+  Exchange own{value};
+  converge("wave_sum", &own, [](Wave& wave) {
+    u32 sum = 0;
+    for (Lane& each : wave.lanes) sum += exchange_of(each).value;
+    for (Lane& each : wave.lanes) exchange_of(each).result = sum;
+  });
+  return own.result;
+}
+
 bool elect_lane() {
   converge("elect_lane");
   return lane_index() == 0;
