@@ -65,6 +65,11 @@ def quantize(x: torch.Tensor, scheme: Scheme | str, *, scales: torch.Tensor | No
     return QuantTensor(data, scales, element=scheme.element, block=scheme.block, shape=x.shape, zeros=zeros)
 
 
+def round_trip(x: torch.Tensor, scheme: Scheme | str, dtype: torch.dtype) -> torch.Tensor:
+    """`quantize(x, scheme).dequantize(dtype)`, row-major."""
+    return quantize(x, scheme).dequantize(dtype)
+
+
 def _is_fp8(element: Element) -> bool:
     return element.bits == 8 and element.dtype != torch.int8
 

@@ -72,6 +72,23 @@ class QuantTensor:
             packed_axis=packed_axis,
         )
 
+    @staticmethod
+    def described_by(description: Quantized, data: torch.Tensor, scales: torch.Tensor) -> QuantTensor:
+        """For operators that made the parts themselves: nothing is checked, and there are no zeros."""
+        tensor = object.__new__(QuantTensor)
+        vars(tensor).update(
+            data=data,
+            scales=scales,
+            zeros=None,
+            element=description.element.name,
+            block=description.block,
+            shape=torch.Size(description.shape),
+            shuffle=description.shuffle,
+            packed_axis=description.packed_axis,
+            description=description,
+        )
+        return tensor
+
     @property
     def device(self) -> torch.device:
         return self.data.device
