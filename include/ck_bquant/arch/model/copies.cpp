@@ -44,6 +44,14 @@ void for_each_piece(const Block& block, const Box& box, Visit visit) {
   }
 }
 
+std::vector<u8> contents_of(const Box& box) {
+  std::vector<u8> contents;
+  for_each_piece(*self->block, box, [&](const u8* shared, const u8*, int bytes) {
+    contents.insert(contents.end(), shared, shared + bytes);
+  });
+  return contents;
+}
+
 void load_piece(u8* shared, const void* global, int bytes) {
   std::memset(shared, 0, piece_bytes);
   if (bytes > 0) std::memcpy(shared, global, bytes);
@@ -140,13 +148,15 @@ void publish_to_copy_engine() { self->block->published_to_copy_engine = true; }
 void store_box(const void* shared, const TensorMap& map, int x, int y) {
   if (x < 0 || y < 0) fail("store_box at (%d, %d); stores take no negative coordinates", x, y);
   if (!self->block->published_to_copy_engine) fail("store_box without publish_to_copy_engine");
-  self->box_stores.push_back(checked_box(shared, map, x, y));
+  const Box box = checked_box(shared, map, x, y);
+  self->box_stores.push_back({box, contents_of(box)});
 }
 
 void wait_for_box_stores() {
   if (self->box_stores.empty()) return;
   give_way();  // to any thread that would overwrite the source too early
-  for (const Box& box : self->box_stores) {
+  for (const auto& [box, source] : self->box_stores) {
+    if (contents_of(box) != source) fail("shared memory changed under the box store from %u", box.address);
     for_each_piece(*self->block, box, [](const u8* shared, u8* global, int bytes) {
       if (bytes > 0) std::memcpy(global, shared, bytes);
     });

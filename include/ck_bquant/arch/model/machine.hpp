@@ -65,6 +65,11 @@ struct Box {
   u32 address;
 };
 
+struct BoxStore {
+  Box box;
+  std::vector<u8> source;  // as it was at the start; the copy may read it at any time until the wait
+};
+
 // A lane sleeps while `*word & mask` equals `value`.
 struct Sleep {
   const char* reason = nullptr;
@@ -84,7 +89,7 @@ struct Lane {
   bool wgmma_fenced = false;
   CommitQueue<Copy> copies;
   CommitQueue<Wgmma> wgmmas;
-  std::vector<Box> box_stores;
+  std::vector<BoxStore> box_stores;
 };
 
 // A place where threads wait for each other.
