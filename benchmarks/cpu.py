@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import TypeVar
 
@@ -62,14 +62,26 @@ def ours(weight: torch.Tensor, scheme: str, layout: str, config: str | None) -> 
     )
 
 
-def time_round(layers: Iterator[Layer], x: torch.Tensor, between: Callable[[], object]) -> float:
-    """Microseconds for each call of a short run."""
-    calls, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < ROUND_SECONDS:
+def time_round(layers: Iterator[Layer], x: torch.Tensor, between: Callable[[], object]) -> list[float]:
+    """The microseconds of each call of a short run."""
+    stamps = [time.perf_counter()]
+    while stamps[-1] - stamps[0] < ROUND_SECONDS:
         between()
         next(layers)(x)
-        calls += 1
-    return elapsed / calls * 1e6
+        stamps.append(time.perf_counter())
+    return [(end - start) * 1e6 for start, end in pairwise(stamps)]
+
+
+def summarize(times: dict[str, list[float]]) -> dict[str, float]:
+    """Other processes only ever add time, so the figures are first deciles. The medians show if there were any."""
+    decile = {name: sorted(calls)[len(calls) // 10] for name, calls in times.items()}
+    median = {name: statistics.median(calls) for name, calls in times.items()}
+
+    def ratio(figures: dict[str, float]) -> float:
+        return round(min(figure for name, figure in figures.items() if name != "ours") / figures["ours"], 2)
+
+    columns = {f"{name}_us": round(decile.get(name, math.nan), 1) for name in ("ours", "torch_dense", "torch_int4")}
+    return {**columns, "ratio": ratio(decile), "ratio_of_medians": ratio(median)}
 
 
 def measure(n: int, k: int, arguments: argparse.Namespace) -> Iterator[dict[str, object]]:
@@ -85,19 +97,15 @@ def measure(n: int, k: int, arguments: argparse.Namespace) -> Iterator[dict[str,
         contenders = {"ours": ours(weight, scheme, layout, config), **peers}
         for m in arguments.m:
             x = torch.randn(m, k).to(dtype)
-            rounds: dict[str, list[float]] = {name: [] for name in contenders}
-            # Taking turns spreads any disturbance over all contenders. The first round warms up.
-            for _ in range(arguments.rounds + 1):
+            times: dict[str, list[float]] = {name: [] for name in contenders}
+            for layers in contenders.values():
+                time_round(layers, x, between)  # warms up
+            # Taking turns spreads any disturbance over all contenders.
+            for _ in range(arguments.rounds):
                 for name, layers in contenders.items():
-                    rounds[name].append(time_round(layers, x, between))
-            best = {name: min(times[1:]) for name, times in rounds.items()}
-            median = {name: statistics.median(times[1:]) for name, times in rounds.items()}
-            yield {
-                **{"scheme": scheme, "layout": layout, "config": config or "auto", "n": n, "k": k, "m": m},
-                **{f"{name}_us": round(best.get(name, math.nan), 1) for name in ("ours", "torch_dense", "torch_int4")},
-                "ratio": round(min(best[name] for name in peers) / best["ours"], 2),
-                "ratio_of_medians": round(min(median[name] for name in peers) / median["ours"], 2),
-            }
+                    times[name] += time_round(layers, x, between)
+            case = {"scheme": scheme, "layout": layout, "config": config or "auto", "n": n, "k": k, "m": m}
+            yield {**case, **summarize(times)}
 
 
 def main() -> None:
@@ -109,12 +117,14 @@ def main() -> None:
     parser.add_argument("--layouts", nargs="+", default=layouts[:1], choices=layouts)
     parser.add_argument("--configs", nargs="+", default=[None], help="instruction sets to force, for ours only")
     parser.add_argument("--dtype", default="bf16", choices=DTYPES)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--between-torch-ops", action="store_true", help="time a threaded torch op with each call")
     parser.add_argument("--out", type=Path, default=Path("cpu.csv"))
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
+    torch.set_num_threads(arguments.threads)
     rows: list[dict[str, object]] = []
     for shape in arguments.shapes:
         n, k = map(int, shape.split("x"))

@@ -10,7 +10,12 @@ from ck_bquant.formats import SCALE_DTYPES
 from ck_bquant.packing import ceil_div
 from ck_bquant.problem import Problem, Quantized, Strided
 
-_MAX_TASK_ROWS = 256
+_MAX_FUSED_ROWS = {"avx512_bf16": 48, "avx512": 6, "avx2": 3, "portable": 2}
+"""Decoding again for every few rows is nearly free beside bf16 dot products, but it competes with fp32 products."""
+_MIN_TASK_ROWS, _MAX_TASK_ROWS = 32, 256
+_MAX_TASK_PANELS = 8
+_TASKS_PER_THREAD = 8
+"""Enough that the last task, which one thread finishes alone, is a small share."""
 _SLAB_VALUES = 1 << 21
 """How much of A is packed at a time."""
 _MIN_PARALLEL_PRODUCTS = 1 << 16
@@ -77,10 +82,10 @@ def make_plan(problem: Problem, config: str | None, threads: int) -> Plan:
         bias=_matrix(problem.bias),
         out=_matrix(problem.out),
         folds_scales=folds_scales,
-        max_fused_rows=8 if instruction_set.startswith("avx512") else 2,
+        max_fused_rows=_MAX_FUSED_ROWS[instruction_set],
         task_rows=task_rows,
         task_panels=task_panels,
-        slab_rows=task_rows * max(_SLAB_VALUES // (task_rows * k), 1),
+        slab_rows=task_rows * max(_SLAB_VALUES // (task_rows * k), _row_tasks_wanted(n, threads)),
     )
 
 
@@ -102,9 +107,20 @@ def _layout(b: Quantized) -> str:
 
 def _task_shape(problem: Problem, layout: str, threads: int) -> tuple[int, int]:
     """The rows and the panels of a task."""
-    panels = ceil_div(problem.n, PANEL_N)
-    row_tasks = max(ceil_div(problem.m, _MAX_TASK_ROWS), ceil_div(threads, panels))
-    return ceil_div(problem.m, row_tasks), 1
+    row_tasks = max(
+        ceil_div(problem.m, _MAX_TASK_ROWS), min(_row_tasks_wanted(problem.n, threads), problem.m // _MIN_TASK_ROWS)
+    )
+    rows = ceil_div(problem.m, row_tasks)
+    if layout == "panels" or (layout != "transposed_panels" and problem.b.data.strides[0] == 1):
+        return rows, 1
+    # These codes run along N, so a wider task uses more of each cache line and page that it touches.
+    spare_panels = row_tasks * problem.n // (PANEL_N * threads * _TASKS_PER_THREAD // 2)
+    return rows, max(min(spare_panels, _MAX_TASK_PANELS, 2 * _MAX_TASK_ROWS // rows), 1)
+
+
+def _row_tasks_wanted(n: int, threads: int) -> int:
+    """Into how many parts M must be cut to keep the threads busy."""
+    return 1 if threads == 1 else ceil_div(threads * _TASKS_PER_THREAD, ceil_div(n, PANEL_N))
 
 
 def _matrix(operand: Strided | None) -> Matrix:

@@ -1,12 +1,19 @@
 // Fetches a tile of B's codes, from any layout, as [word along K][column]: the order that panels are stored in.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 
 #include "ck_bquant/arch/cpu/vectors.hpp"
 #include "ck_bquant/cpu/problem.hpp"
 
 namespace ck_bquant::cpu {
+
+struct Codes {
+  const u8* words;
+  // The distance to a tile's worth of bytes that will be wanted soon. The inner loops prefetch them as they go.
+  i64 upcoming = 0;
+};
 
 template <class Isa>
 class CodeLoader {
@@ -17,11 +24,11 @@ class CodeLoader {
       : problem_(problem), codes_(problem.b.codes), per_byte_(8 / bits_of(problem.b.element)) {}
 
   // The tile that starts at row `k` and column `n`. Whatever lies outside the matrix is finite.
-  const u8* tile(i64 k, i64 n) {
+  Codes tile(i64 k, i64 n) {
     const int rows = min<i64>(tile_k, problem_.k - k), columns = min<i64>(panel_n, problem_.n - n);
     switch (problem_.b.layout) {
       case CodeLayout::panels:
-        return codes_.data + panel_offset(k, n, problem_.k);
+        return {codes_.data + panel_offset(k, n, problem_.k), tile_bytes() * panel_n};
       case CodeLayout::transposed_panels:
         from_rows(untangle_panels(k, n, rows, columns));
         break;
@@ -32,9 +39,10 @@ class CodeLoader {
       case CodeLayout::packed_along_k:
         from_bytes(codes_.data + k / per_byte_ * codes_.row_stride + n * codes_.column_stride,
                    ceil_div(rows, per_byte_), columns);
+        if (codes_.row_stride == 1) return {words_, distance_to_next_panel(k, n)};
         break;
     }
-    return words_;
+    return {words_};
   }
 
  private:
@@ -50,6 +58,13 @@ class CodeLoader {
   };
 
   int tile_bytes() const { return tile_k / per_byte_; }
+
+  // A tile takes a little from each of 64 columns, which is slow to fetch. So the next panel is fetched ahead in
+  // address order, a tile's worth at a time.
+  i64 distance_to_next_panel(i64 k, i64 n) const {
+    const i64 offset = (n + panel_n) * codes_.column_stride + k / tile_k * tile_bytes() * panel_n;
+    return bit_cast<std::intptr_t>(codes_.data) - bit_cast<std::intptr_t>(&words_[0]) + offset;
+  }
 
   // Where the word that starts at (along, across) lies in panels whose words run along an axis of `length`.
   i64 panel_offset(i64 along, i64 across, i64 length) const {
@@ -80,6 +95,8 @@ class CodeLoader {
       const u8* source = codes_.data + panel_offset(n, k + first_row, problem_.n);
       for (int word = 0; word < words; ++word) {
         u8* copy = padded_ + first_row * row_bytes + word * 4;
+        // The tile to the right of this one follows it in memory.
+        for (int byte = 0; byte < panel_n * 4; byte += 64) prefetch(source, (words + word) * panel_n * 4 + byte);
         CK_CPU_UNROLL
         for (int row = 0; row < panel_n; ++row) {
           store(copy + row * row_bytes, load<u32>(source + (word * panel_n + row) * 4));
@@ -108,13 +125,14 @@ class CodeLoader {
   void from_rows(Lines rows) {
     if (per_byte_ == 1) return interleave(rows);
     const bool high_first = swaps_nibbles() && problem_.b.layout == CodeLayout::packed_along_n;
-    for (int pair = 0; pair < tile_k / 2; ++pair) {
-      const u8* __restrict even = rows[2 * pair], * __restrict odd = rows[2 * pair + 1];
-      u8* __restrict paired = paired_ + pair * panel_n;
-      for (int i = 0; i < panel_n / 2; ++i) {
-        const u8 low = (even[i] & 15) | odd[i] << 4, high = even[i] >> 4 | (odd[i] & 0xf0);
-        paired[2 * i] = high_first ? high : low;
-        paired[2 * i + 1] = high_first ? low : high;
+    const auto one_code_to_a_byte = [high_first](const u8* packed) {
+      const auto halves = convert_lanes<typename Isa::Halves>(load<typename Isa::ByteForEachHalf>(packed));
+      return (high_first ? halves >> 4 | halves << 8 : halves | halves << 4) & 0x0f0f;
+    };
+    for (int row = 0; row < tile_k; row += 2) {
+      for (int i = 0; i < panel_n / 2; i += 2 * Isa::lanes) {
+        const auto even = one_code_to_a_byte(rows[row] + i), odd = one_code_to_a_byte(rows[row + 1] + i);
+        store(paired_ + row / 2 * panel_n + 2 * i, even | odd << 4);
       }
     }
     interleave({paired_, panel_n});

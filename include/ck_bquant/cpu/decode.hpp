@@ -18,6 +18,12 @@ inline constexpr int tile_steps = tile_k / k_per_step<Isa>;
 // so the halves alternate, and A is packed to match.
 constexpr int code_at(int position, int codes_per_word) { return position / 2 + position % 2 * codes_per_word / 2; }
 
+// The inverse, for a row of a tile.
+constexpr int position_of(int row, int codes_per_word) {
+  const int half = codes_per_word / 2;
+  return (row & -codes_per_word) + 2 * (row & (half - 1)) + ((row & half) != 0);
+}
+
 // A code less its zero must index a table of 32.
 inline constexpr int largest_table_zero = 16;
 

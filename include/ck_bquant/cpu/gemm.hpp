@@ -15,13 +15,13 @@ class Gemm {
   static void run(const Problem& problem, const Policy& policy, const Team& team) {
     Gemm gemm(problem, policy, team);
     for (i64 m = 0; m < problem.m; m += policy.slab_rows) {
-      const Slab slab{m, min(policy.slab_rows, problem.m - m)};
-      gemm.pack(slab);
-      gemm.multiply(slab);
+      gemm.run_slab({m, min(policy.slab_rows, problem.m - m)});
     }
   }
 
  private:
+  static constexpr i64 values_per_pack = 1 << 13;
+
   struct Slab {
     i64 first_row, rows;
   };
@@ -54,28 +54,31 @@ class Gemm {
             int(min<i64>(policy_.task_rows, slab.rows - row))};
   }
 
-  void pack(Slab slab) const {
-    constexpr i64 values_per_task = 1 << 15;
-    const i64 rows_per_task = ceil_div(values_per_task, problem_.k);
-    team_.for_each(ceil_div(slab.rows, rows_per_task), [&](int, i64 task) {
-      for (i64 row = task * rows_per_task; row < min((task + 1) * rows_per_task, slab.rows); ++row) {
-        const int within = row % policy_.task_rows;
-        packed_rows(slab, row - within).pack(problem_, slab.first_row + row, within);
-      }
+  void run_slab(Slab slab) {
+    const i64 rows_per_pack = ceil_div(values_per_pack, problem_.k);
+    const i64 task_columns = policy_.task_panels * panel_n, tasks_across = ceil_div(problem_.n, task_columns);
+    Tasks packs(ceil_div(slab.rows, rows_per_pack), team_.size);
+    Tasks products(ceil_div<i64>(slab.rows, policy_.task_rows) * tasks_across, team_.size);
+
+    team_.run([&](int member) {
+      packs.work(member, [&](i64 task) { pack(slab, task * rows_per_pack, rows_per_pack); });
+      packs.wait();
+      products.work(member, [&](i64 task) {
+        const i64 row = task / tasks_across * policy_.task_rows, n = task % tasks_across * task_columns;
+        const int panels = ceil_div<i64>(min(task_columns, problem_.n - n), panel_n);
+        multiply(members_[member], packed_rows(slab, row), slab.first_row + row, n, panels);
+      });
     });
   }
 
-  void multiply(Slab slab) {
-    const i64 task_columns = policy_.task_panels * panel_n;
-    const i64 tasks_across = ceil_div(problem_.n, task_columns);
-    team_.for_each(ceil_div<i64>(slab.rows, policy_.task_rows) * tasks_across, [&](int member, i64 task) {
-      const i64 row = task / tasks_across * policy_.task_rows, n = task % tasks_across * task_columns;
-      const int panels = ceil_div<i64>(min(task_columns, problem_.n - n), panel_n);
-      run_task(members_[member], packed_rows(slab, row), slab.first_row + row, n, panels);
-    });
+  void pack(Slab slab, i64 first, i64 count) const {
+    for (i64 row = first; row < min(first + count, slab.rows); ++row) {
+      const int within_task = row % policy_.task_rows;
+      packed_rows(slab, row - within_task).pack(problem_, slab.first_row + row, within_task);
+    }
   }
 
-  void run_task(Member& member, const PackedRows<Isa>& a, i64 m, i64 n, int panels) const {
+  void multiply(Member& member, const PackedRows<Isa>& a, i64 m, i64 n, int panels) const {
     const auto sums = [&](int panel) { return reinterpret_cast<float*>(&member.sums[panel * a.count()]); };
     std::fill_n(sums(0), panels * a.count() * panel_n, 0.f);
     for (i64 k = 0; k < problem_.k; k += tile_k) {

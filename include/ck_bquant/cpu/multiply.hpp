@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "ck_bquant/cpu/codes.hpp"
 #include "ck_bquant/cpu/decode.hpp"
 #include "ck_bquant/cpu/scales.hpp"
 
@@ -13,9 +14,8 @@ template <class Isa, class Decoder>
 struct CodeTile {
   using Words = typename Isa::Words;
   static constexpr int k_per_word = Decoder::codes_per_word;
-  static constexpr int prefetch_bytes = 4096;
 
-  const u8* words;
+  Codes codes;
   Decoder decoder;
 
   CK_CPU_INLINE Words zeros(const Segment& segment, int vector) const {
@@ -23,9 +23,9 @@ struct CodeTile {
     return Decoder::prepare_zeros(load<typename Isa::Floats>(segment.zeros + vector * Isa::lanes));
   }
   CK_CPU_INLINE Words operand(i64 word, int step, int vector, Words zeros) const {
-    const u8* address = words + (word * panel_n + vector * Isa::lanes) * 4;
-    if (step == 0 && vector * Isa::lanes % 16 == 0) prefetch(address, prefetch_bytes);
-    return decoder.operand(load<Words>(address), zeros, step);
+    const i64 offset = (word * panel_n + vector * Isa::lanes) * 4;
+    if (step == 0 && vector * Isa::lanes % 16 == 0) prefetch(codes.words, codes.upcoming + offset);
+    return decoder.operand(load<Words>(codes.words + offset), zeros, step);
   }
 };
 
@@ -111,22 +111,22 @@ CK_CPU_INLINE void multiply_tile(const u32* a, const Tile& tile, std::span<const
 template <class Isa>
 struct ElementKernels {
   using Segments = std::span<const Segment>;
-  using Fused = void (*)(const u32* a, const u8* codes, Segments, float* sums);
-  static constexpr int fused_heights = Isa::accumulators >= 16 ? 4 : 2;
+  using Fused = void (*)(const u32* a, Codes codes, Segments, float* sums);
+  static constexpr int max_rows = Isa::has_bf16_dot ? 8 : Isa::accumulators / 4;
 
-  Fused fused[fused_heights];  // for 1, 2, 4... rows
-  void (*decode)(const u8* codes, Segments, DecodedTile<Isa>&);
+  Fused fused[max_rows];  // for 1, 2, 3... rows
+  void (*decode)(Codes codes, Segments, DecodedTile<Isa>&);
   float (*value)(u8 code);
 
   static ElementKernels select(Element element, bool with_zeros) {
-    constexpr std::make_integer_sequence<int, fused_heights> heights;
+    constexpr std::make_integer_sequence<int, max_rows> heights;
     if (with_zeros) return of<int4, true>(heights);
     return visit_element(element, [&]<class Code>(Code) { return of<Code, false>(heights); });
   }
 
  private:
   template <class Code, bool with_zeros>
-  static CK_CPU_INLINE auto code_tile(const u8* codes) {
+  static CK_CPU_INLINE auto code_tile(Codes codes) {
     return CodeTile<Isa, Decoder<Isa, Code, with_zeros>>{codes, decoder<Code, with_zeros>()};
   }
 
@@ -136,13 +136,13 @@ struct ElementKernels {
     return instance;
   }
 
-  template <class Code, bool with_zeros, int... log_rows>
-  static ElementKernels of(std::integer_sequence<int, log_rows...>) {
+  template <class Code, bool with_zeros, int... index>
+  static ElementKernels of(std::integer_sequence<int, index...>) {
     return {
-        .fused = {[](const u32* a, const u8* codes, Segments segments, float* sums) {
-          multiply_tile<Isa, 1 << log_rows>(a, code_tile<Code, with_zeros>(codes), segments, sums);
+        .fused = {[](const u32* a, Codes codes, Segments segments, float* sums) {
+          multiply_tile<Isa, index + 1>(a, code_tile<Code, with_zeros>(codes), segments, sums);
         }...},
-        .decode = [](const u8* codes, Segments segments,
+        .decode = [](Codes codes, Segments segments,
                      DecodedTile<Isa>& decoded) { decode_tile(code_tile<Code, with_zeros>(codes), segments, decoded); },
         .value = [](u8 code) { return to_float(Code{code}); },
     };

@@ -1,8 +1,6 @@
 // One thread's way through a tile of B: fetch its codes and scales, then multiply all of a task's rows by it.
 #pragma once
 
-#include <bit>
-
 #include "ck_bquant/cpu/activations.hpp"
 #include "ck_bquant/cpu/codes.hpp"
 #include "ck_bquant/cpu/multiply.hpp"
@@ -28,21 +26,25 @@ class Pipeline {
         .a = a.tile(k),
         .rows = a.count(),
         .k = k,
+        .n = n,
         .depth = int(min<i64>(tile_k, problem_.k - k)),
         .codes = codes_.tile(k, n),
         .scales = {problem_, n},
         .sums = sums,
     };
-    if (!(policy_.folds_scales ? scale_weights(work) : scale_sums(work))) multiply_in_double(work);
+    if (!multiply_with_vectors(work)) multiply_in_double(work);
   }
 
  private:
+  // Every code is below 2^16.
+  static constexpr float largest_folded_scale = 0x1p111f;
+
   struct Work {
     const u32* a;
     int rows;
-    i64 k;
+    i64 k, n;
     int depth;
-    const u8* codes;
+    Codes codes;
     ScaleLoader<Isa> scales;
     float* sums;
   };
@@ -52,9 +54,9 @@ class Pipeline {
   // The inner loops take whole words. The rows beyond K meet zeros in A.
   int padded_depth(const Work& work) const { return (work.depth + codes_per_word() - 1) & -codes_per_word(); }
 
-  static bool exceeds(const float* values, float limit) {
+  static bool exceeds(const float* values, int count, float limit) {
     u32 largest = 0;
-    for (int i = 0; i < panel_n; ++i) largest = max(largest, bit_cast<u32>(values[i]) & 0x7fffffff);
+    for (int i = 0; i < count; ++i) largest = max(largest, bit_cast<u32>(values[i]) & 0x7fffffff);
     return largest > bit_cast<u32>(limit);
   }
 
@@ -70,12 +72,20 @@ class Pipeline {
     return true;
   }
 
+  bool multiply_with_vectors(const Work& work) {
+    if constexpr (Isa::has_bf16_dot) {
+      return scale_sums(work);
+    } else {
+      return policy_.folds_scales ? scale_weights(work) : scale_sums(work);
+    }
+  }
+
   // Multiplies exact codes, and scales each block's partial sum. Declines a zero that is no code.
   bool scale_sums(const Work& work) {
     std::size_t count = 0;
     const bool decodable = for_each_segment(work, segments_, 1, [&](int, const Segment& segment) {
       ++count;
-      return !(Isa::has_lookup && has_zeros() && exceeds(segment.zeros, largest_table_zero));
+      return !(Isa::has_lookup && has_zeros() && exceeds(segment.zeros, panel_n, largest_table_zero));
     });
     if (!decodable) return false;
 
@@ -92,51 +102,80 @@ class Pipeline {
 
   // Scales the decoded weights, row by row. Declines a scale that could make one overflow.
   bool scale_weights(const Work& work) {
-    if constexpr (Isa::has_bf16_dot) return false;
     Segment& whole = segments_[0];
     std::fill_n(whole.scales, panel_n, 1.f);
     whole.end = padded_depth(work);
     kernels_.decode(work.codes, {&whole, 1}, decoded_);
 
-    const bool in_range = for_each_segment(work, segments_ + 1, 0, [&](int row, const Segment& segment) {
-      for (; row < segment.end; ++row) scale_row(position_of(row), segment);
-      return !exceeds(segment.scales, 0x1p111f);
-    });
+    const Weight& b = problem_.b;
+    const bool vectors_share_scales = b.block_k == 1 && (b.block_n % Isa::lanes == 0 || b.block_n == problem_.n);
+    const bool in_range = vectors_share_scales ? scale_by_column(work) : scale_by_segment(work);
     if (in_range) multiply_rows(work, {&whole, 1});
     return in_range;
   }
 
-  void scale_row(int step, const Segment& segment) {
+  bool scale_by_segment(const Work& work) {
+    return for_each_segment(work, segments_ + 1, 0, [&](int row, const Segment& segment) {
+      for (; row < segment.end; ++row) {
+        for (int column = 0; column < panel_n; column += Isa::lanes) {
+          Words& operand = decoded_.operands[column / Isa::lanes][position_of(row, codes_per_word())];
+          if (has_zeros()) shift(operand, load<Floats>(segment.zeros + column));
+          scale(operand, load<Floats>(segment.scales + column));
+        }
+      }
+      return !exceeds(segment.scales, panel_n, largest_folded_scale);
+    });
+  }
+
+  // A transposed weight has a scale for each row, so its grid is read down the tile and not across it.
+  bool scale_by_column(const Work& work) {
+    BlockColumn grid = {};
+    for (i64 n = work.n, loaded = -1; n < min(work.n + panel_n, problem_.n); n += Isa::lanes) {
+      if (const i64 block = n / problem_.b.block_n; block != loaded) {
+        work.scales.read(work.k, work.depth, loaded = block, grid);
+        if (exceeds(grid.scales, tile_k, largest_folded_scale)) return false;
+      }
+      Words* operands = decoded_.operands[(n - work.n) / Isa::lanes];
+      codes_per_word() == 8 ? scale_rows<8>(operands, grid, work) : scale_rows<4>(operands, grid, work);
+    }
+    return true;
+  }
+
+  template <int per_word>
+  void scale_rows(Words* operands, const BlockColumn& grid, const Work& work) const {
     const bool shifts = has_zeros();
-    for (int vector = 0; vector < panel_n / Isa::lanes; ++vector) {
-      Floats values = Floats(decoded_.operands[vector][step]);
-      if (shifts) values += float(int4::default_zero) - load<Floats>(segment.zeros + vector * Isa::lanes);
-      decoded_.operands[vector][step] = Words(values * load<Floats>(segment.scales + vector * Isa::lanes));
+    for (int first = 0, depth = work.depth; first < depth; first += per_word) {
+      CK_CPU_UNROLL
+      for (int position = 0; position < per_word; ++position) {
+        const int row = first + code_at(position, per_word);
+        if (shifts) shift(operands[first + position], grid.zeros[row]);
+        scale(operands[first + position], grid.scales[row]);
+      }
     }
   }
 
-  // The inverse of `code_at`, for a row of the tile.
-  int position_of(int row) const {
-    const int half = codes_per_word() / 2;
-    return (row & -2 * half) + 2 * (row & (half - 1)) + ((row & half) != 0);
-  }
+  static void shift(Words& operand, auto zero) { operand = Words(Floats(operand) + float(int4::default_zero) - zero); }
+  static void scale(Words& operand, auto factor) { operand = Words(Floats(operand) * factor); }
 
-  void multiply_fused(const Work& work, Segments segments) const {
-    for (int row = 0; row < work.rows;) {
-      const int log_rows = min<int>(std::bit_width(u32(work.rows - row)), kernels_.fused_heights) - 1;
-      kernels_.fused[log_rows](work.a + row * tile_steps<Isa>, work.codes, segments, work.sums + row * panel_n);
-      row += 1 << log_rows;
-    }
-  }
-
-  void multiply_rows(const Work& work, Segments segments) const {
-    constexpr int most = max_decoded_rows<Isa>;
+  // Calls `pass(count, a, sums)` for runs of at most `most` rows.
+  template <int most>
+  static void for_each_pass(const Work& work, auto pass) {
     for (int row = 0; row < work.rows;) {
       // The last two passes share their rows evenly, as a very short one cannot fill the multiplier.
       const int left = work.rows - row, count = left >= 2 * most ? most : left > most ? left / 2 : left;
-      multiply_decoded(count, work.a + row * tile_steps<Isa>, decoded_, segments, work.sums + row * panel_n);
+      pass(count, work.a + row * tile_steps<Isa>, work.sums + row * panel_n);
       row += count;
     }
+  }
+
+  void multiply_fused(const Work& work, Segments segments) const {
+    for_each_pass<ElementKernels<Isa>::max_rows>(
+        work, [&](int count, const u32* a, float* sums) { kernels_.fused[count - 1](a, work.codes, segments, sums); });
+  }
+
+  void multiply_rows(const Work& work, Segments segments) const {
+    for_each_pass<max_decoded_rows<Isa>>(
+        work, [&](int count, const u32* a, float* sums) { multiply_decoded(count, a, decoded_, segments, sums); });
   }
 
   // The slow way, for the tiles that the fast ones decline.
@@ -145,11 +184,11 @@ class Pipeline {
     for_each_segment(work, segments_, 0, [&](int k, const Segment& segment) {
       for (; k < segment.end; ++k) {
         for (int column = 0; column < panel_n; ++column) {
-          const u32 word = load<u32>(work.codes + (k / per_word * panel_n + column) * 4);
+          const u32 word = load<u32>(work.codes.words + (k / per_word * panel_n + column) * 4);
           const u8 code = word >> k % per_word * bits & ((1 << bits) - 1);
           const double value = has_zeros() ? code - segment.zeros[column] : kernels_.value(code);
           for (int row = 0; row < work.rows; ++row) {
-            const double a = PackedRows<Isa>::value(work.a + row * tile_steps<Isa>, position_of(k));
+            const double a = PackedRows<Isa>::value(work.a + row * tile_steps<Isa>, position_of(k, per_word));
             work.sums[row * panel_n + column] += a * value * segment.scales[column];
           }
         }

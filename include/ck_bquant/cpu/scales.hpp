@@ -14,6 +14,12 @@ struct Segment {
   int end;  // the row of the tile after its last
 };
 
+// The scales and zeros of each row of a tile, within one block along N.
+struct BlockColumn {
+  alignas(64) float scales[tile_k];
+  alignas(64) float zeros[tile_k];
+};
+
 template <class Isa>
 class ScaleLoader {
  public:
@@ -30,7 +36,15 @@ class ScaleLoader {
     if (b_.zeros.data) read_grid(b_.zeros, block_row, segment.zeros);
   }
 
+  // For blocks that are one row high.
+  void read(i64 k, int rows, i64 block, BlockColumn& column) const {
+    Dense<Isa>::read(transposed(b_.scales), block, k, rows, column.scales);
+    if (b_.zeros.data) Dense<Isa>::read(transposed(b_.zeros), block, k, rows, column.zeros);
+  }
+
  private:
+  static Matrix transposed(const Matrix& grid) { return {grid.dtype, grid.column_stride, grid.row_stride, grid.data}; }
+
   // A panel takes a short run from each row of a grid, which hardware does not see coming.
   static constexpr int rows_ahead = 4;
 

@@ -19,8 +19,17 @@ struct Team {
   // threads of our own would have to fight them for the cores.
   bool borrows_openmp;
 
-  // Calls `body(argument)` on at most `size` threads, this one included, and waits for them.
-  void run(void (*body)(void*), void* argument) const {
+  // Calls `body(member)` on at most `size` threads, this one included, and waits for them.
+  void run(auto body) const {
+    std::atomic<int> members = 0;
+    auto join = [&] {
+      [[maybe_unused]] const DefaultFloatMode mode;
+      body(members++);
+    };
+    start([](void* function) { (*static_cast<decltype(join)*>(function))(); }, &join);
+  }
+
+  void start(void (*body)(void*), void* argument) const {
     // The entry point that GCC emits for `omp parallel`; LLVM's and Intel's runtimes have it too.
     using Parallel = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
     if (size == 1) return body(argument);
@@ -37,20 +46,47 @@ struct Team {
     body(argument);
     for (std::thread& helper : helpers) helper.join();
   }
+};
 
-  // Calls `task(member, index)` for each index below `count`; `member` tells the threads apart.
-  template <class Task>
-  void for_each(i64 count, const Task& task) const {
-    std::atomic<int> members = 0;
-    std::atomic<i64> next = 0;
-    auto work = [&] {
-      [[maybe_unused]] const DefaultFloatMode mode;
-      const int member = members++;
-      for (i64 index = next++; index < count; index = next++) task(member, index);
-    };
-    if (count == 1) return work();
-    run([](void* function) { (*static_cast<decltype(work)*>(function))(); }, &work);
+// Hands out the indices below a count. Each member of a team works through a range of its own, so that what one
+// task prefetches serves the next, and then helps with the other ranges.
+class Tasks {
+ public:
+  Tasks(i64 count, int members) : ranges_(members), unfinished_(count) {
+    for (int i = 0; i < members; ++i) {
+      ranges_[i].next = count * i / members;
+      ranges_[i].end = count * (i + 1) / members;
+    }
   }
+
+  // Calls `task(index)` until none is left to start.
+  void work(int member, auto task) {
+    i64 finished = 0;
+    for (std::size_t i = 0; i < ranges_.size(); ++i) {
+      Range& range = ranges_[(member + i) % ranges_.size()];
+      for (i64 index; range.next < range.end && (index = range.next++) < range.end; ++finished) task(index);
+    }
+    unfinished_ -= finished;
+  }
+
+  // Unlike a barrier, this does not wait for members that are late or never started.
+  void wait() const {
+    for (int spins = 0; unfinished_ != 0; spins += spins < patience) {
+      if (spins == patience) std::this_thread::yield();
+    }
+  }
+
+ private:
+  // Some tens of microseconds. A longer wait means that a member has lost its core, and may need this one.
+  static constexpr int patience = 1 << 16;
+
+  struct alignas(64) Range {
+    std::atomic<i64> next;
+    i64 end;
+  };
+
+  std::vector<Range> ranges_;
+  std::atomic<i64> unfinished_;
 };
 
 }  // namespace ck_bquant::cpu

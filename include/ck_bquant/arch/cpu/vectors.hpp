@@ -25,6 +25,7 @@ struct Vectors {
   typedef int Ints __attribute__((vector_size(4 * lanes)));
   typedef u16 Halves __attribute__((vector_size(4 * lanes)));
   typedef u8 Bytes __attribute__((vector_size(4 * lanes)));
+  typedef u8 ByteForEachHalf __attribute__((vector_size(2 * lanes)));
 };
 
 // Loads and stores assume no alignment.
