@@ -1,0 +1,7 @@
+"""Quantized layers, and what puts them into a model."""
+
+from ck_bquant.nn.convert import UnquantizedWarning, quantize_model
+from ck_bquant.nn.linear import QuantLinear
+from ck_bquant.nn.warmup import warm
+
+__all__ = ["QuantLinear", "UnquantizedWarning", "quantize_model", "warm"]
