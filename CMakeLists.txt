@@ -1,8 +1,32 @@
 cmake_minimum_required(VERSION 3.20)
 project(ck_bquant VERSION 0.1.0 LANGUAGES CXX)
 
+option(CK_BQUANT_PYTHON "Build the Python module, which needs pybind11" ${SKBUILD})
+
 add_library(ck_bquant INTERFACE)
+add_library(ck_bquant::ck_bquant ALIAS ck_bquant)
 target_include_directories(ck_bquant INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(ck_bquant INTERFACE cxx_std_20)
 
-add_subdirectory(python)
+if(CK_BQUANT_PYTHON)
+  add_subdirectory(python)
+endif()
+
+if(SKBUILD)
+  # GPU kernels compile on first use, so the wheel carries their source. An editable install reads the checkout's.
+  if(NOT SKBUILD_STATE STREQUAL "editable")
+    install(DIRECTORY include/ck_bquant DESTINATION ck_bquant/include)
+  endif()
+else()
+  include(CMakePackageConfigHelpers)
+  include(GNUInstallDirs)
+  set(package_folder ${CMAKE_INSTALL_DATADIR}/cmake/ck_bquant)
+  set(version_file ${PROJECT_BINARY_DIR}/ck_bquant-config-version.cmake)
+
+  install(DIRECTORY include/ck_bquant DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(TARGETS ck_bquant EXPORT ck_bquant INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  # The target depends on nothing, so its export is the whole package config.
+  install(EXPORT ck_bquant NAMESPACE ck_bquant:: FILE ck_bquant-config.cmake DESTINATION ${package_folder})
+  write_basic_package_version_file(${version_file} COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
+  install(FILES ${version_file} DESTINATION ${package_folder})
+endif()

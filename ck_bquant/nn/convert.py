@@ -51,7 +51,9 @@ def quantize_model(model: Model, scheme: Scheme | str, *, skip: str | Iterable[s
     wanted = {module: names for module, names in names_of.items() if not _matches(names, patterns)}
 
     quantized: dict[tuple[torch.Tensor, bool], QuantTensor] = {}
-    layers = {module: _convert(module, names[0], scheme, quantized) for module, names in wanted.items() if _plain(module)}
+    layers = {
+        module: _convert(module, names[0], scheme, quantized) for module, names in wanted.items() if _plain(module)
+    }
 
     # Warnings come first because a filter may turn them into errors.
     left = [item for module in wanted if module not in layers for item in _left_in(module, wanted[module][0], scheme)]

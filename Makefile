@@ -1,0 +1,55 @@
+# Each target sets up what it needs in $(VENV). A fresh machine needs Python 3.11 or later and a C++20 compiler.
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?= -n auto --maxprocesses 8
+
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+export PATH := $(BIN):$(PATH)
+
+# Without a GPU, torch is pinned to the release that CI tests, and the GPU compiler is installed for the tests.
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+TORCH ?= $(if $(HAS_GPU),torch>=2.11,torch==2.13.0)
+CHECK_GROUPS := --group test --group lint $(if $(HAS_GPU),,--group nvrtc)
+
+NATIVE_SOURCES := CMakeLists.txt $(shell find include python -type f)
+CPP_FILES := $(shell find include python tests benchmarks -name '*.hpp' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: demo test lint format install clean
+
+demo: install
+	$(BIN)/ck-bquant demo
+
+test: lint
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.checkers install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/mypy
+
+format: $(VENV)/.checkers
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+install: $(VENV)/.installed
+
+clean:
+	rm -rf build dist $(VENV)/.installed
+
+$(VENV)/.base: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	$(INSTALL) '$(TORCH)' --group build
+	touch $@
+
+$(VENV)/.checkers: $(VENV)/.base
+	$(INSTALL) $(CHECK_GROUPS)
+	touch $@
+
+# Editable, so only a change to C++ needs this again; the build folder keeps that incremental.
+$(VENV)/.installed: $(VENV)/.base $(NATIVE_SOURCES)
+	$(INSTALL) --no-build-isolation --config-settings 'build-dir=build/{wheel_tag}' --editable .
+	touch $@

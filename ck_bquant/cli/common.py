@@ -1,0 +1,70 @@
+"""The options, output and error handling that the commands share."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Annotated, ParamSpec
+
+import torch
+import typer
+from rich.console import Console
+
+from ck_bquant.formats import ACTIVATION_DTYPES
+from ck_bquant.scheme import SCHEMES
+
+Arguments = ParamSpec("Arguments")
+
+_DTYPES = {name: dtype for dtype, name in ACTIVATION_DTYPES.items()}
+
+SchemeOption = Annotated[str, typer.Option("--scheme", help=f"How to quantize weights: {', '.join(SCHEMES)}.")]
+DtypeOption = Annotated[str, typer.Option("--dtype", help=f"The dtype of activations: {', '.join(_DTYPES)}.")]
+DeviceOption = Annotated[str, typer.Option("--device", help="cpu, cuda, cuda:1, or auto for a GPU if there is one.")]
+
+# Markup is off because shapes, paths and model output have square brackets.
+console = Console(markup=False, highlight=False, emoji=False)
+stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def with_clean_errors(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """Turns a failure into a message and exit status 1. CK_BQUANT_TRACEBACK=1 lets it through."""
+
+    @functools.wraps(command)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except Exception as error:
+            if os.environ.get("CK_BQUANT_TRACEBACK") == "1":
+                raise
+            stderr.print(f"error: {str(error).strip() or type(error).__name__}", style="red", soft_wrap=True)
+            raise typer.Exit(1) from error
+
+    return guarded
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if name not in _DTYPES:
+        raise ValueError(f"dtype is {name!r}; expected one of {', '.join(_DTYPES)}")
+    return _DTYPES[name]
+
+
+def device_named(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise ValueError(f"device is {name!r}; expected auto, cpu, cuda or cuda:INDEX")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {name!r}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPU(s)")
+    return device
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+    return f"CPU, {torch.get_num_threads()} thread(s)"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.2f} MB"
