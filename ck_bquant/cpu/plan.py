@@ -10,8 +10,6 @@ from ck_bquant.formats import SCALE_DTYPES
 from ck_bquant.packing import ceil_div
 from ck_bquant.problem import Problem, Quantized, Strided
 
-_MAX_FUSED_ROWS = {"avx512_bf16": 48, "avx512": 6, "avx2": 3, "portable": 2}
-"""Decoding again for every few rows is nearly free beside bf16 dot products, but it competes with fp32 products."""
 _MIN_TASK_ROWS, _MAX_TASK_ROWS = 32, 256
 _MAX_TASK_PANELS = 8
 _TASKS_PER_THREAD = 8
@@ -82,7 +80,7 @@ def make_plan(problem: Problem, config: str | None, threads: int) -> Plan:
         bias=_matrix(problem.bias),
         out=_matrix(problem.out),
         folds_scales=folds_scales,
-        max_fused_rows=_MAX_FUSED_ROWS[instruction_set],
+        max_fused_rows=_max_fused_rows(instruction_set, b.element.bits),
         task_rows=task_rows,
         task_panels=task_panels,
         slab_rows=task_rows * max(_SLAB_VALUES // (task_rows * k), _row_tasks_wanted(n, threads)),
@@ -95,6 +93,13 @@ def _instruction_set(config: str | None, fits_bf16: bool) -> str:
         raise ValueError(f"config is {config!r}; expected one that this CPU supports: {', '.join(supported)}")
     name = config or supported[0]
     return "avx512" if name == "avx512_bf16" and not fits_bf16 else name
+
+
+def _max_fused_rows(instruction_set: str, bits: int) -> int:
+    """Decoding anew for every few rows is nearly free beside bf16 dot products, but competes with fp32 products."""
+    if instruction_set == "avx512_bf16":
+        return _MAX_TASK_ROWS if bits == 4 else 48
+    return {"avx512": 6, "avx2": 3, "portable": 2}[instruction_set]
 
 
 def _layout(b: Quantized) -> str:

@@ -58,13 +58,19 @@ class PackedRows {
     return largest;
   }
 
-  template <int codes_per_word>
-  static void reorder(const float* __restrict values, u32* __restrict steps) {
-    for (int word = 0; word < tile_k; word += codes_per_word) {
-      CK_CPU_UNROLL
-      for (int i = 0; i < codes_per_word; i += k_per_step<Isa>) {
-        const auto bits = [&](int position) { return bit_cast<u32>(values[word + code_at(position, codes_per_word)]); };
-        steps[(word + i) / k_per_step<Isa>] = Isa::has_bf16_dot ? bits(i) >> 16 | (bits(i + 1) & 0xffff0000) : bits(i);
+  template <int per_word>
+  static void reorder(const float* values, u32* steps) {
+    using Words = typename Isa::Words;
+    constexpr int lanes = Isa::lanes;
+    for (int k = 0; k < tile_k; k += 2 * lanes) {
+      const Words first = load<Words>(values + k), second = load<Words>(values + k + lanes);
+      if constexpr (Isa::has_bf16_dot) {
+        const Words low = shuffle(first, second, [](int lane) { return code_at(2 * lane, per_word); });
+        const Words high = shuffle(first, second, [](int lane) { return code_at(2 * lane + 1, per_word); });
+        store(steps + k / 2, low >> 16 | (high & 0xffff0000));
+      } else {
+        store(steps + k, shuffle(first, second, [](int lane) { return code_at(lane, per_word); }));
+        store(steps + k + lanes, shuffle(first, second, [](int lane) { return code_at(lanes + lane, per_word); }));
       }
     }
   }

@@ -160,7 +160,8 @@ class CodeLoader {
 
   static CK_CPU_INLINE void transpose_square(Lines source, u8* target) {
     constexpr int lanes = Isa::lanes;
-    constexpr std::make_integer_sequence<int, lanes> each_lane;
+    constexpr auto zip_lower = [](int lane) { return lane / 2 + lane % 2 * lanes; };
+    constexpr auto zip_upper = [](int lane) { return lane / 2 + lane % 2 * lanes + lanes / 2; };
     Words square[lanes], zipped[lanes];
     CK_CPU_UNROLL
     for (int i = 0; i < lanes; ++i) square[i] = load<Words>(source[i]);
@@ -169,8 +170,8 @@ class CodeLoader {
     for (int round = 0; round < __builtin_ctz(lanes); ++round) {
       CK_CPU_UNROLL
       for (int i = 0; i < lanes / 2; ++i) {
-        zipped[2 * i] = zip<0>(square[i], square[i + lanes / 2], each_lane);
-        zipped[2 * i + 1] = zip<1>(square[i], square[i + lanes / 2], each_lane);
+        zipped[2 * i] = shuffle(square[i], square[i + lanes / 2], zip_lower);
+        zipped[2 * i + 1] = shuffle(square[i], square[i + lanes / 2], zip_upper);
       }
       CK_CPU_UNROLL
       for (int i = 0; i < lanes; ++i) square[i] = zipped[i];

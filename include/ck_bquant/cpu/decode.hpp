@@ -14,11 +14,14 @@ inline constexpr int k_per_step = Isa::has_bf16_dot ? 2 : 1;
 template <class Isa>
 inline constexpr int tile_steps = tile_k / k_per_step<Isa>;
 
-// Which code of a word is multiplied at `position`. One shift brings a code to the bottom of both 16-bit halves,
-// so the halves alternate, and A is packed to match.
-constexpr int code_at(int position, int codes_per_word) { return position / 2 + position % 2 * codes_per_word / 2; }
+// Which row of a tile is multiplied at `position`. One shift brings a code to the bottom of both 16-bit halves of
+// a word, so the halves alternate, and A is packed to match.
+constexpr int code_at(int position, int codes_per_word) {
+  const int within_word = position % codes_per_word;
+  return position - within_word + within_word / 2 + within_word % 2 * codes_per_word / 2;
+}
 
-// The inverse, for a row of a tile.
+// The inverse.
 constexpr int position_of(int row, int codes_per_word) {
   const int half = codes_per_word / 2;
   return (row & -codes_per_word) + 2 * (row & (half - 1)) + ((row & half) != 0);

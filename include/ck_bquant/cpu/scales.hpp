@@ -50,6 +50,7 @@ class ScaleLoader {
 
   void read_grid(const Matrix& grid, i64 block_row, float* values) const {
     Dense<Isa>::prefetch_run(grid, block_row + rows_ahead, first_block_, blocks_);
+    if (block_row < rows_ahead) Dense<Isa>::prefetch_run(grid, block_row, first_block_ + blocks_, blocks_);
     if (blocks_ == columns_) {
       Dense<Isa>::read(grid, block_row, first_block_, columns_, values);
       std::fill(values + columns_, values + panel_n, 0.f);

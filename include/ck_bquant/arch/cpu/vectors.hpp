@@ -46,15 +46,16 @@ CK_CPU_INLINE To convert_lanes(From from) {
   return __builtin_convertvector(from, To);
 }
 
-// Alternates the lanes of the lower (half = 0) or upper (half = 1) halves of two vectors.
-template <int half, class Words, int... lane>
-CK_CPU_INLINE Words zip(Words even, Words odd, std::integer_sequence<int, lane...>) {
-  constexpr int lanes = sizeof...(lane);
+// Lane i of the result is lane `source(i)` of the two vectors laid end to end. `source` may capture nothing.
+template <class Words, class Source>
+CK_CPU_INLINE Words shuffle(Words first, Words second, Source) {
+  return [&]<int... lane>(std::integer_sequence<int, lane...>) __attribute__((always_inline)) {
 #if defined(__clang__)
-  return __builtin_shufflevector(even, odd, (half * lanes / 2 + lane / 2 + lane % 2 * lanes)...);
+    return __builtin_shufflevector(first, second, Source{}(lane)...);
 #else
-  return __builtin_shuffle(even, odd, Words{(half * lanes / 2 + lane / 2 + lane % 2 * lanes)...});
+    return __builtin_shuffle(first, second, Words{u32(Source{}(lane))...});
 #endif
+  }(std::make_integer_sequence<int, sizeof(Words) / 4>{});
 }
 
 // Never faults, so the address may lie outside any buffer.
