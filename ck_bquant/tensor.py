@@ -189,17 +189,21 @@ class QuantTensor:
     def __getstate__(self) -> dict[str, Any]:
         # A shuffle belongs to one device and release, so it never reaches the disk.
         saved = self.plain() if self.shuffle else self
-        return {**saved._parts(), "element": self.element, "block": self.block, "shape": tuple(self.shape)}
+        # pickle cannot load torch's 8-bit floats, so they travel as bytes.
+        parts = {name: part.view(torch.uint8) if part.itemsize == 1 else part for name, part in saved._parts().items()}
+        dtypes = {name: part.dtype for name, part in saved._parts().items()}
+        return {**parts, "dtypes": dtypes, "element": self.element, "block": self.block, "shape": tuple(self.shape)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        QuantTensor.__init__(self, **state)
+        parts = {name: state[name].view(dtype) for name, dtype in state["dtypes"].items()}
+        QuantTensor.__init__(self, **parts, element=state["element"], block=state["block"], shape=state["shape"])
 
     def _likely_k_axis(self) -> int:
         """Scales are shared along K more than along N; failing that, weights are stored along K."""
         rows, columns = (
             extent if size == -1 else size for extent, size in zip(self.shape[-2:], self.block, strict=True)
         )
-        if rows != columns:
+        if rows != columns and self.block != (-1, -1):
             return -2 if rows > columns else -1
         if ELEMENTS[self.element].bits == 4:
             return self.packed_axis
