@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from ck_bquant.formats import ELEMENTS
+from ck_bquant.checks import check_tensor
+from ck_bquant.formats import ELEMENTS, SCALE_DTYPES
 from ck_bquant.packing import pack_codes
+from ck_bquant.scheme import E8M0
 from ck_bquant.tensor import QuantTensor
 
 KEYS = ("codes", "scales", "zeros", "format")
@@ -15,7 +17,9 @@ KEYS = ("codes", "scales", "zeros", "format")
 
 def to_state(weight: QuantTensor) -> dict[str, torch.Tensor]:
     plain = weight.plain()
-    state = {"codes": plain.data.view(torch.uint8), "scales": plain.scales.detach()}
+    # e8m0 is stored as bytes, as in MX checkpoints, because not every safetensors reader knows the dtype.
+    scales = plain.scales.view(torch.uint8) if plain.scales.dtype == E8M0 else plain.scales.detach()
+    state = {"codes": plain.data.view(torch.uint8), "scales": scales}
     if plain.zeros is not None:
         state["zeros"] = plain.zeros
     # Text as a tensor, because safetensors stores nothing else for a layer.
@@ -35,7 +39,9 @@ def from_state(state: Mapping[str, torch.Tensor], like: QuantTensor) -> QuantTen
         raise ValueError(f"the stored format is {stored}; expected this layer's, {expected}")
     if "zeros" in state and like.zeros is None:
         raise ValueError("the stored weight has zeros; expected none, as this layer's scheme has no zero point")
-    weight = QuantTensor(state["codes"], state["scales"], zeros=state.get("zeros"), **expected)
+    check_tensor("scales", state["scales"], (*SCALE_DTYPES, torch.uint8))
+    scales = state["scales"].view(E8M0) if state["scales"].dtype == torch.uint8 else state["scales"]
+    weight = QuantTensor(state["codes"], scales, zeros=state.get("zeros"), **expected)
     if weight.packed_axis != -1:
         raise ValueError(f"codes has shape {tuple(weight.data.shape)}; expected codes packed along the last axis")
     return weight

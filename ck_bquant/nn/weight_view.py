@@ -51,8 +51,13 @@ class WeightView(torch.Tensor):
             return WeightView(args[0].source.mT, args[0].dtype)
         if not kwargs and (product := _as_gemm(func, args)) is not None:
             return product
-        args, kwargs = tree_map_only(WeightView, lambda view: view.source.dequantize(view.dtype), (args, kwargs))
+        args, kwargs = tree_map_only(WeightView, _dequantized, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _dequantized(view: WeightView) -> torch.Tensor:
+    with torch.inference_mode(False):  # as in __new__, for the operation may return a view of this
+        return view.source.dequantize(view.dtype)
 
 
 def _writes_to_view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

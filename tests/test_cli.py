@@ -1,0 +1,89 @@
+"""The ck-bquant command, and the timing method behind it."""
+
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from ck_bquant import timing
+from ck_bquant.cli import app, measure
+from ck_bquant.layouts import LAYOUTS
+
+ROOT = Path(__file__).resolve().parent.parent
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def few_copies(monkeypatch):
+    monkeypatch.setattr(measure, "cold_copies", lambda size: 2)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, arguments)
+
+
+def test_info_as_a_module():
+    output = subprocess.check_output([sys.executable, "-m", "ck_bquant", "info"], text=True)
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert all(text in output for text in (version, torch.__version__, "portable", "int4_g128"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_demo(device):
+    result = run("demo", "--size", "256", "--device", device)
+    assert result.exit_code == 0, result.output
+    assert all(text in result.stdout for text in (*LAYOUTS, "3.9x smaller", "torch bf16"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", [(), ("--layout", "crc", "--scheme", "mxfp4", "--dtype", "fp16")])
+def test_bench(options, device):
+    result = run("bench", "-m", "3", "-n", "46", "-k", "133", "--device", device, *options)
+    assert result.exit_code == 0, result.output
+    assert "TFLOPS" in result.stdout and "pipeline" in result.stdout
+
+
+def test_a_wrong_result_fails_the_demo(monkeypatch):
+    monkeypatch.setattr(sys.modules["ck_bquant.cli.demo"], "gemm", lambda a, b: a @ b.dequantize(a.dtype) * 1.01)
+    result = run("demo", "--size", "32", "--device", "cpu")
+    assert result.exit_code == 1 and "error against float64" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("demo", "--scheme", "int3"), "scheme is 'int3'; expected one of int4_g32"),
+        (("demo", "--device", "cuda:99"), "device is 'cuda:99'"),
+        (("bench", "--device", "tpu"), "device is 'tpu'"),
+        (("bench", "--dtype", "int8"), "dtype is 'int8'"),
+        (("bench", "-n", "8", "--layout", "RC"), "layout is 'RC'"),
+        (("bench", "-n", "8", "--config", "[nonsense]"), "[nonsense]"),
+        (("generate", str(ROOT / "tests")), "cannot load the model"),
+        (("generate", str(ROOT / "tests"), "--prompt", " "), "prompt is empty"),
+    ],
+)
+def test_errors_are_messages(arguments, message):
+    result = run(*arguments)
+    assert result.exit_code == 1 and isinstance(result.exception, SystemExit)
+    assert message in result.stderr
+
+
+def test_generate_without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install" in run("generate", str(ROOT / "tests")).stderr
+
+
+def test_cold_copies_outgrow_the_cache():
+    assert [timing.cold_copies(size) for size in (10**7, 10**9)] == [20, 2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_timing_goes_through_every_call(device):
+    counts = torch.zeros(3, device=device)
+    calls = [lambda count=count: count.add_(1) for count in counts]
+    assert timing.time_calls(calls, device, seconds=0.001) > 0 and counts.all()
+    assert timing.host_time(calls[0], device) > 0
