@@ -1,14 +1,13 @@
 cmake_minimum_required(VERSION 3.20)
 project(ck_bquant VERSION 0.1.0 LANGUAGES CXX)
 
-option(CK_BQUANT_PYTHON "Build the Python module, which needs pybind11" ${SKBUILD})
-
 add_library(ck_bquant INTERFACE)
 add_library(ck_bquant::ck_bquant ALIAS ck_bquant)
 target_include_directories(ck_bquant INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(ck_bquant INTERFACE cxx_std_20)
 
-if(CK_BQUANT_PYTHON)
+# The headers need no Python. pip builds the module, and so does a direct build with -Dpybind11_DIR.
+if(SKBUILD OR (pybind11_DIR AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR))
   add_subdirectory(python)
 endif()
 

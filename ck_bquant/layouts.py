@@ -18,7 +18,7 @@ def lay_out(a: torch.Tensor, b: QuantTensor, layout: str) -> tuple[torch.Tensor,
     """
     if layout not in LAYOUTS:
         raise ValueError(f"layout is {layout!r}; expected one of {', '.join(LAYOUTS)}")
-    a_order, b_order, grid_order = layout
+    a_order, b_order, grid_order = tuple(layout)
     stored = b.plain() if b_order == "R" else b.mT.plain().mT
     return _ordered(a, a_order), QuantTensor(
         stored.data,

@@ -78,7 +78,7 @@ def _checked_patterns(skip: object) -> list[str]:
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip is {skip!r}; expected names, such as ('lm_head',), or () to skip nothing")
-    return patterns
+    return [str(pattern) for pattern in patterns]
 
 
 def _matches(names: Iterable[str], patterns: list[str]) -> bool:

@@ -100,7 +100,7 @@ class QuantLinear(torch.nn.Module):
 
         buffers, self._buffers = self._buffers, {}
         try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            super()._apply(fn, recurse)
         finally:
             self._buffers = buffers
         return self
@@ -110,12 +110,12 @@ class QuantLinear(torch.nn.Module):
         return {**vars(self), "_buffers": {}}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        super().__setstate__(saved)  # type: ignore[no-untyped-call]
+        super().__setstate__(saved)
         self._hold(self._qweight)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: part for key, part in state.to_state(self._qweight).items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -139,9 +139,7 @@ class QuantLinear(torch.nn.Module):
         except (TypeError, ValueError) as error:
             error_msgs.append(f"cannot load {prefix}codes: {error}")
             return
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
-            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
     def _load_weight(self, stored: dict[str, torch.Tensor], assign: bool) -> None:
         qweight = state.from_state(stored, like=self._qweight)
