@@ -45,7 +45,7 @@ def gemm(
     if torch.is_grad_enabled() and (a.requires_grad or (bias is not None and bias.requires_grad)):
         if out is not None:
             raise ValueError("out was given while a or bias requires grad; expected None, or torch.no_grad()")
-        return _DifferentiableGemm.apply(a, b, bias, out_dtype, config)  # type: ignore[no-any-return]
+        return _DifferentiableGemm.apply(a, b, bias, out_dtype, config)  # type: ignore[no-any-return, no-untyped-call]
 
     if call.copies_a:
         a = a.contiguous()

@@ -100,7 +100,7 @@ class QuantLinear(torch.nn.Module):
 
         buffers, self._buffers = self._buffers, {}
         try:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self._buffers = buffers
         return self
@@ -110,7 +110,7 @@ class QuantLinear(torch.nn.Module):
         return {**vars(self), "_buffers": {}}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        super().__setstate__(saved)
+        super().__setstate__(saved)  # type: ignore[no-untyped-call]
         self._hold(self._qweight)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
