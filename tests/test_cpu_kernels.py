@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import math
 import mmap
+import platform
 from dataclasses import dataclass
 
 import pytest
@@ -201,12 +202,12 @@ def test_extreme_operands_with_an_ordinary_product(config, block, a_exponent, sc
         check(a, weight, weight.stored("shuffled"), config)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels set the mode on x86 only")
 def test_flush_to_zero_mode_is_ignored_and_kept(config):
     scales = torch.zeros(1, 1, dtype=torch.uint8).view(torch.float8_e8m0fnu)
     b = Weight("int8", torch.ones(8, 1, dtype=torch.uint8), (8, 1), scales).stored("shuffled")
     a, subnormal = torch.full((1, 8), 2.0**60).bfloat16(), torch.tensor(2.0**-140)
-    if not torch.set_flush_denormal(True):
-        pytest.skip("this CPU has no such mode")
+    assert torch.set_flush_denormal(True)
     try:
         assert ck.gemm(a, b, config=config).item() == 2.0**-64
         assert (subnormal * 2.0**100).item() == 0
