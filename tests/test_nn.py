@@ -167,8 +167,6 @@ def test_weight_reads_like_a_dense_tensor(mode, device, monkeypatch):
         weight = layer.weight
         assert (weight.shape, weight.dtype, weight.device) == ((46, 160), torch.bfloat16, x.device)
         assert torch.equal(weight[1:] * 2, layer.qweight.dequantize(torch.bfloat16)[1:] * 2)
-        with pytest.raises(TypeError, match="quantized weight"):
-            weight.data.zero_()
         monkeypatch.delattr(ck.QuantTensor, "dequantize")
         assert_near(F.linear(x, weight, layer.bias), layer(x))
 
@@ -239,6 +237,10 @@ def test_a_failure_leaves_the_model_as_it_was():
         (lambda: QuantLinear(torch.ones(4, 4)), TypeError, "qweight is a Tensor"),
         (lambda: QuantLinear(make_layer().qweight, torch.ones(3)), ValueError, "bias has shape"),
         (lambda: QuantLinear.from_linear(nn.ReLU(), "mxfp8"), TypeError, "linear is a ReLU"),
+        (lambda: make_layer().weight.data.zero_(), TypeError, "read-only"),
+        (lambda: make_layer().weight.__setitem__(0, 1), TypeError, "read-only"),
+        (lambda: setattr(make_layer().weight, "data", torch.ones(46, 160)), TypeError, "read-only"),
+        (lambda: setattr(make_layer(), "weight", nn.Parameter(torch.ones(46, 160))), TypeError, "read-only"),
         (lambda: ck.warm(make_layer(), 0), ValueError, "max_tokens is 0"),
     ],
 )

@@ -10,7 +10,7 @@ import torch
 from ck_bquant.checks import check_dtype, check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.nn import state
-from ck_bquant.nn.weight_view import WeightView
+from ck_bquant.nn.weight_view import READ_ONLY, WeightView
 from ck_bquant.ops import gemm
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import Scheme
@@ -104,6 +104,11 @@ class QuantLinear(torch.nn.Module):
         finally:
             self._buffers = buffers
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # as transformers does to tie a head to the embeddings
+            raise TypeError(READ_ONLY)
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         # The buffers would be a second copy, in an order that belongs to this device.

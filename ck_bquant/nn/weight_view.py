@@ -13,6 +13,10 @@ from ck_bquant.tensor import QuantTensor
 
 aten = torch.ops.aten
 
+READ_ONLY = "a quantized weight is read-only; use load_state_dict, or name the layer in quantize_model's skip"
+# These two would change a temporary, and so appear to work.
+_ASSIGNMENTS = (torch.Tensor.__setitem__, vars(torch._C.TensorBase)["data"].__set__)
+
 
 class WeightView(torch.Tensor):
     """A read-only stand-in for a quantized matrix, for model code that reaches past a layer to its weight.
@@ -37,6 +41,8 @@ class WeightView(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         # torch's fused transformer layers step aside for tensors that define this, and call the layers instead.
+        if func in _ASSIGNMENTS and isinstance(args[0], WeightView):
+            raise TypeError(READ_ONLY)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -44,7 +50,7 @@ class WeightView(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if _writes_to_view(func, args, kwargs):
-            raise TypeError(f"{func} would write to a quantized weight; expected only reads (see load_state_dict)")
+            raise TypeError(READ_ONLY)
         if func is aten.detach.default:
             return WeightView(args[0].source, args[0].dtype)
         if func is aten.t.default:

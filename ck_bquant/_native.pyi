@@ -1,0 +1,6 @@
+"""The compiled module; its source is in python/."""
+
+from typing import Any
+
+cpu: Any
+gpu: Any
