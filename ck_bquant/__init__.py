@@ -1,9 +1,13 @@
 """Block-quantized GEMM for PyTorch."""
 
 from ck_bquant import nn
+from ck_bquant.conversion import cast
+from ck_bquant.groups import padded_offsets
 from ck_bquant.nn import quantize_model, warm
+from ck_bquant.norms import add_rms_norm_quantize, rms_norm_quantize
 from ck_bquant.ops import explain, gemm, linear
-from ck_bquant.quantization import quantize
+from ck_bquant.quantization import quantize, quantize_both
+from ck_bquant.quantize_config import QuantizeConfig
 from ck_bquant.scheme import SCHEMES, Scheme
 from ck_bquant.tensor import QuantTensor
 
@@ -12,12 +16,18 @@ __version__ = "0.1.0"
 __all__ = [
     "SCHEMES",
     "QuantTensor",
+    "QuantizeConfig",
     "Scheme",
+    "add_rms_norm_quantize",
+    "cast",
     "explain",
     "gemm",
     "linear",
     "nn",
+    "padded_offsets",
     "quantize",
+    "quantize_both",
     "quantize_model",
+    "rms_norm_quantize",
     "warm",
 ]

@@ -47,13 +47,19 @@ ELEMENTS = {
     )
 }
 
-# Both tables map a dtype to the name of its C++ type.
+# These tables map a dtype to the name of its C++ type.
 ACTIVATION_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 SCALE_DTYPES = {
     **ACTIVATION_DTYPES,
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
     torch.float8_e8m0fnu: "e8m0",
+}
+FLOAT_DTYPES = {
+    **SCALE_DTYPES,
+    torch.float64: "fp64",
+    torch.float8_e4m3fnuz: "e4m3fnuz",
+    torch.float8_e5m2fnuz: "e5m2fnuz",
 }
 
 

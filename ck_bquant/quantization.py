@@ -1,23 +1,29 @@
-"""quantize: values to codes and scales, in torch ops that never wait for the device."""
+"""quantize and its relatives. Each is one kernel where the device has one for the scheme, and torch ops otherwise."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
-from ck_bquant.checks import check_tensor
-from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, SCALE_DTYPES, Element
-from ck_bquant.packing import ceil_div, grid_shape, pack_codes, spread_grid
-from ck_bquant.scaling import block_ranges, choose_scales, choose_zeros, poisoned
+from ck_bquant.checks import check_dtype, check_tensor
+from ck_bquant.dispatch import kernels_for, prepared
+from ck_bquant.encoding import quantize_in_torch
+from ck_bquant.formats import ACTIVATION_DTYPES, SCALE_DTYPES
+from ck_bquant.groups import check_offsets, pad_groups, padded_rows
+from ck_bquant.packing import grid_shape
+from ck_bquant.quantize_config import QuantizeConfig, checked_config
 from ck_bquant.scheme import Scheme, as_scheme
 from ck_bquant.tensor import QuantTensor
 
-# Values encoded at a time, which bounds the fp32 temporaries. A CPU wants them in cache, a GPU wants few launches.
-_CPU_SLAB = 1 << 19
-_GPU_SLAB = 1 << 23
 
-
-def quantize(x: torch.Tensor, scheme: Scheme | str, *, scales: torch.Tensor | None = None) -> QuantTensor:
+def quantize(
+    x: torch.Tensor,
+    scheme: Scheme | str,
+    *,
+    scales: torch.Tensor | None = None,
+    offsets: torch.Tensor | None = None,
+    config: QuantizeConfig | None = None,
+) -> QuantTensor:
     """Rounds `x` to the nearest codes of `scheme`. The result is plain and row-major.
 
     Finite values beyond the range of a scale saturate. NaN and infinity come out as NaN.
@@ -26,98 +32,86 @@ def quantize(x: torch.Tensor, scheme: Scheme | str, *, scales: torch.Tensor | No
         x: A matrix or a stack of matrices in bf16, fp16 or fp32, with any strides.
         scheme: A Scheme, or a name such as "int4_g128".
         scales: One for each block, to use in place of scales chosen from `x`. They keep their dtype.
+        offsets: The end row of each group of a matrix, as int32 on its device. No block spans two groups: the result
+            has each group padded with zero rows to whole blocks (see `padded_offsets`), and zeros after the last.
+        config: Overrides how a GPU kernel divides the work.
     """
-    scheme = as_scheme(scheme)
-    element = ELEMENTS[scheme.element]
-    check_tensor("x", x, ACTIVATION_DTYPES)
-    if x.ndim not in (2, 3):
-        raise ValueError(f"x has shape {tuple(x.shape)}; expected a matrix or a stack of matrices")
-    grid = grid_shape(x.shape, scheme.block)
-    if scales is not None:
-        check_tensor("scales", scales, SCALE_DTYPES, shape=grid, device=x.device)
+    return prepared(_prepare_quantize, (x, scales, offsets), (scheme, config))(x, scales, offsets)
 
-    x = x.detach()
-    block = _sizes(scheme.block, x.shape)
-    has_values = x.numel() > 0 and not x.is_meta
-    # A scale that we choose is NaN for a block that is not finite. Under a given one, FP8 codes can say so themselves.
-    marks_nan = scales is not None and _is_fp8(element)
-    below, above = block_ranges(x, block) if has_values else x.new_zeros((2, *grid), dtype=torch.float64)
-    if scales is None:
-        scales = choose_scales(below, above, scheme, scheme.scale_dtype or x.dtype)
-    elif not marks_nan:
-        scales = poisoned(scales.detach(), ~(below + above).isfinite())
-    scales = scales.detach().contiguous()
-    zeros = choose_zeros(below, scales).contiguous() if scheme.zero_point else None
-    del below, above
 
-    data = x.new_empty((*x.shape[:-1], ceil_div(x.shape[-1] * element.bits, 8)), dtype=torch.uint8)
-    for slab in _slabs(x) if has_values else ():
-        divisor = _grid_over(slab, scales, x.shape, block)
-        # A given scale of 0 makes every code stand for 0.
-        scaled = x[slab] / divisor.masked_fill(divisor == 0, math.inf)
-        scaled.nan_to_num_(0)
-        if marks_nan:
-            scaled.masked_fill_(~x[slab].isfinite(), math.nan)
-        zero = None if zeros is None else _grid_over(slab, zeros, x.shape, block)
-        data[slab] = pack_codes(_encode(scaled, element, zero), element)
-    if element.bits == 8 and element.dtype is not None:
-        data = data.view(element.dtype)
-    return QuantTensor(data, scales, element=scheme.element, block=scheme.block, shape=x.shape, zeros=zeros)
+def quantize_both(
+    x: torch.Tensor, scheme: Scheme | str, *, offsets: torch.Tensor | None = None, config: QuantizeConfig | None = None
+) -> tuple[QuantTensor, QuantTensor]:
+    """`quantize` with the scheme's block and with that block transposed. Row-wise blocks need one read of `x`."""
+    return prepared(_prepare_both, (x, offsets), (scheme, config))(x, offsets)
 
 
 def round_trip(x: torch.Tensor, scheme: Scheme | str, dtype: torch.dtype) -> torch.Tensor:
     """`quantize(x, scheme).dequantize(dtype)`, row-major."""
-    return quantize(x, scheme).dequantize(dtype)
+    return prepared(_prepare_round_trip, (x,), (scheme, dtype))(x)
 
 
-def _is_fp8(element: Element) -> bool:
-    return element.bits == 8 and element.dtype != torch.int8
+def check_input(x: torch.Tensor) -> None:
+    check_tensor("x", x, ACTIVATION_DTYPES)
+    if x.ndim not in (2, 3):
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected a matrix or a stack of matrices")
 
 
-def _sizes(block: tuple[int, int], shape: torch.Size) -> tuple[int, int]:
-    """The block with -1, and any size beyond its axis, replaced by the length of that axis."""
-    rows, columns = (
-        extent if size == -1 else min(size, extent) for size, extent in zip(block, shape[-2:], strict=True)
+def _result_shape(x: torch.Tensor, scheme: Scheme, offsets: torch.Tensor | None) -> tuple[int, ...]:
+    check_input(x)
+    if offsets is None:
+        return x.shape
+    check_offsets(offsets, x.device)
+    if x.ndim != 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected a matrix, as offsets were given")
+    if scheme.block[0] == -1:
+        raise ValueError(f"offsets were given with block {scheme.block}; expected a block of a fixed number of rows")
+    return padded_rows(len(x), len(offsets), scheme.block[0]), x.shape[1]
+
+
+def _prepare_quantize(
+    x: torch.Tensor,
+    scales: torch.Tensor | None,
+    offsets: torch.Tensor | None,
+    named: Scheme | str,
+    config: QuantizeConfig | None,
+) -> Callable[..., QuantTensor]:
+    scheme, config = as_scheme(named), checked_config(config)
+    shape = _result_shape(x, scheme, offsets)
+    if scales is not None:
+        check_tensor("scales", scales, SCALE_DTYPES, shape=grid_shape(shape, scheme.block), device=x.device)
+
+    kernels = kernels_for(x.device, x.shape)
+    if kernels and (run := kernels.quantize(x, scales, offsets, scheme, config)):
+        return run
+    if offsets is None:
+        return lambda x, scales, offsets: quantize_in_torch(x, scheme, scales)
+    return lambda x, scales, offsets: quantize(
+        pad_groups(x, offsets, scheme.block[0]), scheme, scales=scales, config=config
     )
-    return rows, columns
 
 
-def _slabs(x: torch.Tensor) -> Iterator[tuple[slice, ...]]:
-    """Indices that cover `x` in runs of whole rows."""
-    budget = _CPU_SLAB if x.is_cpu else _GPU_SLAB
-    rows, columns = x.shape[-2:]
-    row_step, matrix_step = max(1, budget // columns), max(1, budget // (rows * columns))
-    row_runs = [slice(first, min(first + row_step, rows)) for first in range(0, rows, row_step)]
-    if x.ndim == 2:
-        return ((run,) for run in row_runs)
-    return ((slice(first, first + matrix_step), run) for first in range(0, len(x), matrix_step) for run in row_runs)
+def _prepare_both(
+    x: torch.Tensor, offsets: torch.Tensor | None, named: Scheme | str, config: QuantizeConfig | None
+) -> Callable[..., tuple[QuantTensor, QuantTensor]]:
+    scheme, config = as_scheme(named), checked_config(config)
+    transposed = replace(scheme, block=scheme.block[::-1])
+    for each in (scheme, transposed):
+        _result_shape(x, each, offsets)
+
+    def apart(x: torch.Tensor, offsets: torch.Tensor | None) -> tuple[QuantTensor, QuantTensor]:
+        first = quantize(x, scheme, offsets=offsets, config=config)
+        return first, first if transposed == scheme else quantize(x, transposed, offsets=offsets, config=config)
+
+    kernels = kernels_for(x.device, x.shape)
+    return (kernels and kernels.quantize_in_bands(x, offsets, (scheme, transposed), config)) or apart  # type: ignore[return-value]
 
 
-def _grid_over(slab: tuple[slice, ...], grid: torch.Tensor, shape: torch.Size, block: tuple[int, int]) -> torch.Tensor:
-    """The grid's values in fp32, such that they broadcast against the slab. A slab may begin inside a block."""
-    *matrices, rows = slab
-    first = rows.start // block[0]
-    part = grid[(*matrices, slice(first, ceil_div(rows.stop, block[0])))].float()
-    if block[0] > 1 and part.shape[-2] > 1:
-        part = part.index_select(-2, torch.arange(rows.start, rows.stop, device=grid.device) // block[0] - first)
-    return spread_grid(part, shape, (1, block[1]))
-
-
-def _encode(scaled: torch.Tensor, element: Element, zero: torch.Tensor | None) -> torch.Tensor:
-    """The nearest codes, ties to even, as uint8. Overwrites `scaled`."""
-    if element.default_zero is not None:
-        return scaled.round_().add_(element.default_zero if zero is None else zero).clamp_(0, 15).to(torch.uint8)
-    if element.dtype == torch.int8:
-        return scaled.round_().clamp_(-128, 127).to(torch.int8).view(torch.uint8)
-    scaled.clamp_(-element.largest, element.largest)
-    if element.name == "e2m1":
-        return _encode_e2m1(scaled)
-    return scaled.to(element.dtype).view(torch.uint8)
-
-
-def _encode_e2m1(scaled: torch.Tensor) -> torch.Tensor:
-    # Codes step by 0.5 up to 2, by 1 up to 4 and then by 2. That curve is concave: the least of three lines.
-    size = scaled.abs()
-    code = torch.minimum((size * 2).round_(), size.round().add_(2))
-    code = torch.minimum(code, size.mul_(0.5).round_().add_(4))
-    return code.to(torch.uint8).add_(scaled.signbit(), alpha=8)
+def _prepare_round_trip(
+    x: torch.Tensor, named: Scheme | str, dtype: torch.dtype
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    scheme = as_scheme(named)
+    check_input(x)
+    check_dtype("dtype", dtype, (*ACTIVATION_DTYPES, torch.float64))
+    kernels = kernels_for(x.device, x.shape)
+    return (kernels and kernels.round_trip(x, scheme, dtype)) or (lambda x: quantize(x, scheme).dequantize(dtype))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from ck_bquant.backends import backend_for
 from ck_bquant.checks import check_dtype, check_tensor, checked_block
+from ck_bquant.dispatch import kernels_for, prepared
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, SCALE_DTYPES, Element, element_named
 from ck_bquant.packing import Shuffle, ceil_div, grid_shape, pack_codes, spread_grid, unpack_codes
 from ck_bquant.problem import Quantized, Strided
@@ -129,7 +130,11 @@ class QuantTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values as a dense tensor."""
-        check_dtype("dtype", dtype, (*ACTIVATION_DTYPES, torch.float64))
+        if torch.compiler.is_compiling():
+            return self._dequantize_in_torch(dtype)
+        return prepared(_prepare_dequantize, (), (self.description, dtype))(self)
+
+    def _dequantize_in_torch(self, dtype: torch.dtype) -> torch.Tensor:
         exact = torch.promote_types(dtype, torch.float32)
         if self.zeros is None:
             values = ELEMENTS[self.element].decode(self.codes(), exact)
@@ -231,6 +236,14 @@ class QuantTensor:
         other = object.__new__(QuantTensor)
         vars(other).update({name: getattr(self, name) for name in QuantTensor.__annotations__}, **changes)
         return other
+
+
+def _prepare_dequantize(description: Quantized, dtype: torch.dtype) -> Callable[[QuantTensor], torch.Tensor]:
+    check_dtype("dtype", dtype, (*ACTIVATION_DTYPES, torch.float64))
+    kernels = kernels_for(description.device, description.shape)
+    return (kernels and kernels.dequantize(description, dtype)) or partial(
+        QuantTensor._dequantize_in_torch, dtype=dtype
+    )
 
 
 def _logical_shape(data: torch.Tensor, element: Element, shape: Sequence[int] | None) -> tuple[torch.Size, int]:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ck_bquant as ck
-from ck_bquant import quantization
+from ck_bquant import encoding
 
 E8M0 = torch.float8_e8m0fnu
 FLOATS = {
@@ -64,7 +64,7 @@ def test_codes_are_nearest_under_the_stored_scale_and_nothing_clips(scheme, shap
     x = (randn(*shape[0], *shape[1:]) * size).to(dtype)
     x = x.mT if transposed else x
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(quantization, "_CPU_SLAB", slab)
+        patch.setattr(encoding, "_CPU_SLAB", slab)
         q = ck.quantize(x, scheme)
 
     assert q.data.is_contiguous() and q.scales.is_contiguous()

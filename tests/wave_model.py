@@ -64,6 +64,20 @@ def serving_cpu_tensors(target_name, **target_changes):
         yield
 
 
+@contextlib.contextmanager
+def quantizing_cpu_tensors(machine=None):
+    """Sends `quantize`, `cast`, `dequantize` and the norms for CPU tensors to their GPU kernels, on the wave model."""
+    from ck_bquant import dispatch
+    from ck_bquant.gpu.quant import QuantKernels
+    from ck_bquant.gpu.target import Target
+
+    machine = machine or WaveModel(Target.named("sm_80"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(dispatch._KERNELS, "cpu", functools.partial(QuantKernels, machine))
+        patch.setattr(dispatch, "_prepared", {})
+        yield
+
+
 def run(launch, *pointers):
     arguments = bytearray(launch.arguments)
     for offset, pointer in zip(launch.pointer_offsets, pointers, strict=True):

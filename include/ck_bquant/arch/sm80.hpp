@@ -39,6 +39,7 @@ CK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to
 CK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 CK_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 CK_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+CK_DEVICE void pin(i64& value) { asm volatile("" : "+l"(value)::"memory"); }
 template <class T>
 CK_DEVICE void pin(T*& value) {
   asm volatile("" : "+l"(value)::"memory");
@@ -191,6 +192,7 @@ CK_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+CK_DEVICE float fast_reciprocal_sqrt(float x) { return rsqrtf(x); }
 CK_DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

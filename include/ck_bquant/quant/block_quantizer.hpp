@@ -1,9 +1,12 @@
-// Quantizes one block to FP8, bit for bit as ck_bquant/scaling.py and quantization.py do.
+// Quantizes one block to FP8 or FP4, bit for bit as ck_bquant/scaling.py and encoding.py do.
 #pragma once
 
-#include "ck_bquant/numeric/packed.hpp"
+#include "ck_bquant/numeric/words.hpp"
+#include "ck_bquant/quant/reduce.hpp"
 
 namespace ck_bquant {
+
+inline constexpr int whole_axis = -1;
 
 // Blocks of `size` neighbours in a row. `round_up` is scale_rounding="rceil", which concerns e8m0 scales only.
 template <class ElementType, int size, class ScaleType, bool round_up = true>
@@ -22,6 +25,9 @@ class BlockQuantizer {
 
  public:
   typename S::Scale scale;
+  bool is_finite;
+
+  BlockQuantizer() = default;
 
   // `amax` is the block's largest magnitude, or NaN.
   CK_DEVICE explicit BlockQuantizer(float amax) : is_finite(bit_cast<u32>(amax) < fp32_infinity_bits) {
@@ -37,9 +43,9 @@ class BlockQuantizer {
       scale = amax == 0 ? 1 : amax / largest;
       // Near the subnormals, neither the reciprocal nor the remainder that encode() needs would be exact.
       boost = scale < power_of_two(-60) ? power_of_two(64) : 1;
-      if (scale < power_of_two(-126) && scale * boost * largest < amax * boost * (1 - power_of_two(-23))) {
-        scale = bit_cast<float>(bit_cast<u32>(scale) + 1);
-      }
+      // A subnormal scale may have rounded down far enough to clip. The remainder says so exactly.
+      const float shortfall = arch::fused_multiply_add(-scale * boost, largest, amax * boost);
+      if (shortfall > amax * boost * power_of_two(-23)) scale = bit_cast<float>(bit_cast<u32>(scale) + 1);
       divisor = scale * boost;
       reciprocal = 1 / divisor;
       if (!is_finite) scale = bit_cast<float>(fp32_nan_bits);
@@ -48,20 +54,21 @@ class BlockQuantizer {
 
   // A block that is not finite gets zeros, and says so by its scale.
   template <int count>
-  CK_DEVICE Vector<u32, count / 4> encode(Vector<float, count> values) const {
+  CK_DEVICE Words<Element, count> encode(Vector<float, count> values) const {
     if (!is_power_of_two && boost != 1) {
       CK_UNROLL
       for (int i = 0; i < count; ++i) values[i] *= boost;
     }
-    Vector<u32, count / 4> codes;
     CK_UNROLL
-    for (int i = 0; i < count; i += 4) {
-      const u32 low = arch::pack_fp8_pair<Element>(divided(values[i]), divided(values[i + 1]));
-      const u32 high = arch::pack_fp8_pair<Element>(divided(values[i + 2]), divided(values[i + 3]));
-      codes[i / 4] = is_finite ? low | high << 16 : 0;
-    }
+    for (int i = 0; i < count; ++i) values[i] = divided(values[i]);
+    auto codes = encode_words<Element>(values);
+    CK_UNROLL
+    for (u32& word : codes.values) word = is_finite ? word : 0;
     return codes;
   }
+
+  // What encode() rounds, for a caller whose neighbouring values lie in different blocks, and which zeroes the codes.
+  CK_DEVICE float scaled(float value) const { return divided(value * boost); }
 
  private:
   static constexpr u32 mantissa_mask = (1 << 23) - 1;
@@ -73,33 +80,31 @@ class BlockQuantizer {
     return arch::fused_multiply_add(-arch::fused_multiply_add(quotient, divisor, -value), reciprocal, quotient);
   }
 
-  bool is_finite;
   float reciprocal, divisor = 1, boost = 1;
 };
 
+// The quotient to round under a scale that the caller chose. A scale of 0 or NaN gives zeros. A value that is not
+// finite gives NaN, as no scale says so for it.
+template <class Element>
+CK_DEVICE float scaled_by_given(float value, float scale) {
+  const bool is_finite = (bit_cast<u32>(value) & 0x7fffffff) < fp32_infinity_bits;
+  if (Element::specials != Specials::none && !is_finite) return bit_cast<float>(fp32_nan_bits);
+  const float quotient = value / (scale == 0 ? bit_cast<float>(fp32_infinity_bits) : scale);
+  return quotient == quotient ? quotient : 0;
+}
+
 template <class S, int count>
 struct QuantizedPiece {
-  Vector<u32, count / 4> codes;
+  Words<typename S::Element, count> codes;
   typename S::Scale scale;
 };
 
-// Quantizes a lane's `count` bf16 or fp16 values, given as pairs. Neighbouring lanes hold the rest of their block, and
-// all lanes of the wave call this together.
+// Quantizes a lane's `count` values. Neighbouring lanes hold the rest of their block, and all lanes of the wave call
+// this together.
 template <class S, class T, int count>
-CK_DEVICE QuantizedPiece<S, count> quantize_piece(const Vector<u32, count / 2>& pairs) {
-  // As integers, magnitudes keep their order and NaN comes out on top.
-  u32 largest = 0;
-  CK_UNROLL
-  for (int i = 0; i < count / 2; ++i) largest = arch::max_halves(largest, pairs[i] & both_halves(0x7fff));
-  CK_UNROLL
-  for (int mask = 1; mask < S::block_size / count; mask *= 2)
-    largest = arch::max_halves(largest, arch::value_of_xor_lane(largest, mask));
-  const BlockQuantizer<S> quantizer(widen(T{u16(max(largest >> 16, largest & 0xffff))}));
-
-  Vector<float, count> values;
-  CK_UNROLL
-  for (int i = 0; i < count; ++i) values[i] = widen(T{u16(pairs[i / 2] >> i % 2 * 16)});
-  return {quantizer.encode(values), quantizer.scale};
+CK_DEVICE QuantizedPiece<S, count> quantize_piece(const Words<T, count>& words) {
+  const BlockQuantizer<S> quantizer(reduce_lanes<S::block_size / count>(amax_of<T>(words), LargerMagnitude{}));
+  return {quantizer.encode(widen_words<T, count>(words)), quantizer.scale};
 }
 
 }  // namespace ck_bquant

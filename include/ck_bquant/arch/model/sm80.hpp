@@ -117,6 +117,7 @@ u16 pack_fp8_pair(float first, float second) {
 inline u32 max_halves(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 u32 byte_distances(u32 a, u32 b);
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
+inline float fast_reciprocal_sqrt(float x) { return 1 / __builtin_sqrtf(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 

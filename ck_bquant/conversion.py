@@ -1,0 +1,129 @@
+"""cast: conversion by value to, from and between the eight-bit floating-point formats."""
+
+from collections.abc import Callable
+from typing import Literal, overload
+
+import torch
+
+from ck_bquant.checks import check_tensor
+from ck_bquant.cpu.cast import cast_on_cpu
+from ck_bquant.dispatch import kernels_for, prepared
+from ck_bquant.formats import FLOAT_DTYPES
+from ck_bquant.packing import spread_grid
+from ck_bquant.scheme import E8M0
+from ck_bquant.tensor import QuantTensor
+
+_DTYPE_NAMED = {name: dtype for dtype, name in FLOAT_DTYPES.items()}
+_OTHER_FLAVOUR = {"e4m3": "e4m3fnuz", "e4m3fnuz": "e4m3", "e5m2": "e5m2fnuz", "e5m2fnuz": "e5m2"}
+
+
+@overload
+def cast(
+    x: torch.Tensor,
+    element: str | torch.dtype,
+    *,
+    saturate: bool | None = None,
+    rounding: Literal["nearest", "up", "zero"] | None = None,
+) -> torch.Tensor: ...
+
+
+@overload
+def cast(x: QuantTensor, element: str | torch.dtype) -> QuantTensor: ...
+
+
+def cast(
+    x: torch.Tensor | QuantTensor,
+    element: str | torch.dtype,
+    *,
+    saturate: bool | None = None,
+    rounding: str | None = None,
+) -> torch.Tensor | QuantTensor:
+    """Converts values, without scales, rounding once. NaN stays NaN. The result is a new contiguous tensor.
+
+    Args:
+        x: A floating-point tensor of any shape and strides. Or an FP8 QuantTensor, to move it between its OCP and
+            FNUZ flavours.
+        element: "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz" or "e8m0"; from one of those also "bf16", "fp16", "fp32" or
+            "fp64". Their torch dtypes will do too.
+        saturate: Whether a value beyond the range, infinity included, becomes the largest one. If not it becomes
+            infinity, or NaN in a format that has none. By default the formats without infinity saturate.
+        rounding: For e8m0, whether the magnitude rounds "up" (the default) or toward "zero". The others round to
+            "nearest", ties to even.
+    """
+    if isinstance(x, QuantTensor):
+        if saturate is not None or rounding is not None:
+            raise ValueError(f"saturate is {saturate!r} and rounding {rounding!r}; expected None for a QuantTensor")
+        return _in_flavour(x, FLOAT_DTYPES[_dtype_of(element)])
+    if saturate is not None and not isinstance(saturate, bool):
+        raise TypeError(f"saturate is {saturate!r}; expected True, False or None")
+    return prepared(_prepare, (x,), (element, saturate, rounding))(x)
+
+
+def _dtype_of(element: object) -> torch.dtype:
+    dtype = _DTYPE_NAMED.get(element) if isinstance(element, str) else element
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
+        raise ValueError(f"element is {element!r}; expected one of {', '.join(_DTYPE_NAMED)}, or its torch dtype")
+    return dtype
+
+
+def _rule(dtype: torch.dtype, saturate: bool | None, rounding: str | None) -> str:
+    """The name of the C++ CastRule."""
+    name = FLOAT_DTYPES[dtype]
+    roundings = ("up", "zero") if dtype == E8M0 else ("nearest",)
+    if rounding not in (None, *roundings):
+        raise ValueError(f"rounding is {rounding!r}; expected {' or '.join(map(repr, roundings))} for {name}")
+    by_default = dtype.itemsize == 1 and dtype != torch.float8_e5m2
+    if (dtype == E8M0 or dtype.itemsize > 1) and saturate not in (None, by_default):
+        raise ValueError(f"saturate is {saturate}; expected {by_default} or None for {name}")
+    if dtype == E8M0:
+        return rounding or "up"
+    return "saturating" if (by_default if saturate is None else saturate) else "nearest"
+
+
+def _prepare(
+    x: torch.Tensor, element: str | torch.dtype, saturate: bool | None, rounding: str | None
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    check_tensor("x", x, FLOAT_DTYPES)
+    dtype = _dtype_of(element)
+    if x.itemsize > 1 and dtype.itemsize > 1:
+        raise ValueError(f"element is {element!r} for x of {x.dtype}; expected an eight-bit format (or use Tensor.to)")
+    rule = _rule(dtype, saturate, rounding)
+    if x.numel() == 0 or x.is_meta:
+        return lambda x: x.new_empty(x.shape, dtype=dtype)
+    if kernels := kernels_for(x.device, (x.numel(),)):
+        return kernels.cast(x, dtype, rule)
+    if not x.is_cpu:
+        raise ValueError(f"x is on {x.device}; expected the CPU, or a GPU that runs our kernels")
+    return lambda x: cast_on_cpu(x, dtype, rule)
+
+
+def _in_flavour(x: QuantTensor, element: str) -> QuantTensor:
+    if x.element not in _OTHER_FLAVOUR:
+        raise ValueError(f"x holds {x.element} codes; expected one of {', '.join(_OTHER_FLAVOUR)}")
+    if element == x.element:
+        return x
+    if element != _OTHER_FLAVOUR[x.element]:
+        raise ValueError(f"element is {element!r}; expected {_OTHER_FLAVOUR[x.element]!r} for {x.element} codes")
+    if x.packed_axis == -2:
+        return _in_flavour(x.mT, element).mT  # keeps the layout
+
+    codes, scales = x.codes().view(_DTYPE_NAMED[x.element]), x.scales.detach()
+    if element == "e4m3fnuz":
+        codes, scales = _halved_under_doubled_scales(codes, scales, x.block)
+    result = QuantTensor(cast(codes, element, saturate=False), scales, element=element, block=x.block)
+    return result.preshuffle() if x.shuffle else result
+
+
+def _halved_under_doubled_scales(
+    codes: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """e4m3fnuz stops at 240, but holds half of every e4m3 value exactly."""
+    values = scales.float()
+    # Under a scale too large to double, the codes that do not fit stood for more than fp32 can hold.
+    factors = torch.where((values * 2).isfinite(), 2.0, 1.0).bfloat16()
+    doubled = values * factors
+    if scales.dtype == E8M0:
+        doubled = cast(doubled, E8M0)
+    elif scales.dtype == torch.bfloat16:
+        doubled = doubled.bfloat16()
+    return cast(codes, "bf16").div_(spread_grid(factors, codes.shape, block)), doubled

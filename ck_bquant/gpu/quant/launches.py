@@ -1,0 +1,152 @@
+"""Turns an operation on described tensors into C++ source and a launch."""
+
+import ctypes
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from ck_bquant.formats import FLOAT_DTYPES
+from ck_bquant.gpu.launch import Instance, Launch
+from ck_bquant.gpu.quant.tiling import PIECE, Policy
+from ck_bquant.packing import ceil_div
+from ck_bquant.problem import Strided
+from ck_bquant.quantize_config import QuantizeConfig
+from ck_bquant.scheme import Scheme
+
+_OPERANDS = ("x", "residual", "weight", "offsets", "partials", "sum", "out", "scales", "band_out", "band_scales")
+_VECTOR_INPUTS = ("x", "residual", "weight")
+_ROW_SHARED_BYTES = 128
+_REGISTERS = 1 << 16  # of a multiprocessor
+
+_SOURCE = """\
+#include "ck_bquant/quant/{header}.hpp"
+
+namespace ck_bquant::quant {{
+
+constexpr Policy policy{{.threads = {policy.threads}, .lanes = {policy.lanes}, .pieces = {policy.pieces},
+                        .blocks_per_sm = {blocks_per_sm}}};
+constexpr bool aligned = {aligned};
+using Kernel = {kernel};
+static_assert(Kernel::shared_bytes == {shared_bytes});
+
+CK_DEFINE_KERNEL({name}, Kernel)
+
+}}  // namespace ck_bquant::quant
+"""
+
+
+class _Stack(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3))
+
+
+class _QuantArgs(ctypes.Structure):
+    """Field for field as include/ck_bquant/quant/piece.hpp declares it."""
+
+    _fields_ = (
+        *((name, _Stack) for name in _OPERANDS),
+        ("columns", ctypes.c_int64),
+        *((name, ctypes.c_int32) for name in ("rows", "band_out_rows", "groups", "partial_count")),
+        *((name, ctypes.c_uint32 * 3) for name in ("tiles_down", "tiles_across")),
+        ("reversed", ctypes.c_int32),
+        ("eps", ctypes.c_float),
+    )
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    shift = 31 + (value - 1).bit_length()
+    return value, ceil_div(1 << shift, value), shift
+
+
+def scheme_type(scheme: Scheme | None) -> str:
+    if scheme is None:
+        return "void"
+    assert scheme.scale_dtype is not None
+    rounds_up = str(scheme.scale_rounding == "rceil").lower()
+    return f"Scheme<{scheme.element}, {scheme.block[1]}, {FLOAT_DTYPES[scheme.scale_dtype]}, {rounds_up}>"
+
+
+def grid_type(dtype: torch.dtype, block: tuple[int, int]) -> str:
+    return f"ScaleGrid<{FLOAT_DTYPES[dtype]}, {block[0]}, {block[1]}>"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A pass over a matrix or stack of `shape`. The C++ types given to its methods may name `policy` and `aligned`."""
+
+    shape: tuple[int, ...]
+    operands: Mapping[str, Strided]
+    """In the order in which the launch takes their pointers."""
+    policy: Policy
+    config: QuantizeConfig
+
+    @property
+    def matrices(self) -> int:
+        return self.shape[0] if len(self.shape) == 3 else 1
+
+    @property
+    def row_tiles(self) -> tuple[int, int]:
+        """Down and across one matrix."""
+        rows, columns = self.shape[-2:]
+        policy = self.policy
+        return ceil_div(rows, policy.threads // policy.lanes), ceil_div(columns, policy.lanes * policy.pieces * PIECE)
+
+    def over_rows(self, header: str, step: str, **values: float) -> Launch:
+        return self._launch(header, f"RowKernel<policy, {step}>", self.row_tiles, _ROW_SHARED_BYTES, values)
+
+    def partial_amaxes(self, source: str, count: int) -> Launch:
+        kernel = f"PartialAmaxKernel<policy, {source}>"
+        launch = self._launch("quantize_rows", kernel, self.row_tiles, _ROW_SHARED_BYTES, {"partial_count": count})
+        return replace(launch, blocks=self.matrices * count)
+
+    def over_bands(self, bands_type: str, bands: int, schemes: tuple[Scheme | None, ...], **values: float) -> Launch:
+        dtype = self.operands["x"].dtype
+        types = ", ".join((bands_type, *map(scheme_type, schemes)))
+        kernel = f"BandKernel<policy, {FLOAT_DTYPES[dtype]}, aligned, {types}>"
+        tiles = bands, ceil_div(self.shape[-1], self.policy.lanes * PIECE)
+        return self._launch("band_kernel", kernel, tiles, self.policy.threads * PIECE * dtype.itemsize, values)
+
+    def _is_aligned(self) -> bool:
+        """Outputs are new and contiguous, so the width decides for them."""
+        inputs = [operand for name, operand in self.operands.items() if name in _VECTOR_INPUTS]
+        return self.shape[-1] % PIECE == 0 and all(
+            each.aligned and each.strides[-1] == 1 and all(stride % PIECE == 0 for stride in each.strides[:-1])
+            for each in inputs
+        )
+
+    def _launch(
+        self, header: str, kernel: str, tiles: tuple[int, int], shared_bytes: int, values: Mapping[str, float]
+    ) -> Launch:
+        aligned = self._is_aligned()
+        words = [word for word in re.findall(r"\w+", kernel.replace("-1", "all")) if word not in ("policy", "aligned")]
+        registers = self.config.registers
+        blocks_per_sm = max(_REGISTERS // (self.policy.threads * registers), 1) if registers else 1
+        name = "_".join((*words, f"{self.policy}_b{blocks_per_sm}", "aligned" if aligned else "strided"))
+        source = _SOURCE.format(
+            header=header,
+            policy=self.policy,
+            blocks_per_sm=blocks_per_sm,
+            aligned=str(aligned).lower(),
+            kernel=kernel,
+            shared_bytes=shared_bytes,
+            name=name,
+        )
+        arguments = _QuantArgs(
+            **{role: _Stack(None, (0, 0, *each.strides)[-3:]) for role, each in self.operands.items()},
+            columns=self.shape[-1],
+            rows=self.shape[-2],
+            tiles_down=_divisor(tiles[0]),
+            tiles_across=_divisor(tiles[1]),
+            reversed=self.config.raster == "reversed",
+            **values,
+        )
+        return Launch(
+            instance=Instance(name, source),
+            blocks=self.matrices * tiles[0] * tiles[1],
+            threads=self.policy.threads,
+            cluster=1,
+            shared_bytes=shared_bytes,
+            arguments=bytes(arguments),
+            pointer_offsets=tuple(getattr(_QuantArgs, role).offset for role in self.operands),
+        )

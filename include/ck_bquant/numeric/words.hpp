@@ -1,0 +1,102 @@
+// A few neighbouring values as they lie in memory, held in 32-bit registers.
+#pragma once
+
+#include "ck_bquant/numeric/packed.hpp"
+
+namespace ck_bquant {
+
+template <class T>
+inline constexpr int bits_of = is_same<T, e2m1> ? 4 : 8 * sizeof(T);
+
+template <class T, int count>
+using Words = Vector<u32, count * bits_of<T> / 32>;
+
+template <class T, int count>
+CK_DEVICE Vector<float, count> widen_words(const Words<T, count>& words) {
+  constexpr int per_word = 32 / bits_of<T>;
+  Vector<float, count> values;
+  CK_UNROLL
+  for (int i = 0; i < count; i += 2) {
+    const u32 pair = words[i / per_word] >> i % per_word * bits_of<T>;
+    Vector<float, 2> two;
+    if constexpr (is_same<T, fp32>) {
+      two = {bit_cast<float>(words[i]), bit_cast<float>(words[i + 1])};
+    } else if constexpr (is_same<T, bf16>) {
+      two = {bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000)};
+    } else if constexpr (is_same<T, fp16>) {
+      two = arch::unpack_fp16_pair(pair);
+    } else if constexpr (is_same<T, e2m1>) {
+      two = arch::unpack_fp16_pair(decode_pair<fp16, T>((pair & 15) | pair >> 4 << 16, 0));
+    } else {
+      two = arch::unpack_fp16_pair(bytes_to_fp16_pair<T>(pair));
+    }
+    values[i] = two[0];
+    values[i + 1] = two[1];
+  }
+  return values;
+}
+
+// To bf16, fp16 or fp32.
+template <class T, int count>
+CK_DEVICE Words<T, count> narrow_words(const Vector<float, count>& values) {
+  if constexpr (is_same<T, fp32>) {
+    return bit_cast<Words<T, count>>(values);
+  } else {
+    Words<T, count> words;
+    CK_UNROLL
+    for (int i = 0; i < count; i += 2) words[i / 2] = arch::pack_pair<T>(values[i], values[i + 1]);
+    return words;
+  }
+}
+
+// Adding a number whose last place is the step between codes at this magnitude lets the adder round.
+CK_DEVICE u32 nearest_e2m1(float value) {
+  const u32 magnitude = min(bit_cast<u32>(value) & 0x7fffffff, bit_cast<u32>(6.0f));
+  const u32 binade = max(magnitude >> 23, 127u) - 127;
+  const u32 steps = bit_cast<u32>(bit_cast<float>(magnitude) + power_of_two(binade + 22)) & 7;
+  return (steps + 2 * binade) | (bit_cast<u32>(value) >> 28 & 8);
+}
+
+// Two FP8 or FP4 codes, the first in the low bits. Rounds to nearest even and saturates.
+template <class Element>
+CK_DEVICE u32 encode_pair(float first, float second) {
+  if constexpr (is_same<Element, e2m1>) {
+    return nearest_e2m1(first) | nearest_e2m1(second) << 4;
+  } else if constexpr (Element::specials == Specials::fnuz) {
+    return from_float<Element>(first).code | from_float<Element>(second).code << 8;
+  } else {
+    return arch::pack_fp8_pair<Element>(first, second);
+  }
+}
+
+template <class Element, int count>
+CK_DEVICE Words<Element, count> encode_words(const Vector<float, count>& values) {
+  constexpr int per_word = 32 / Element::bits;
+  Words<Element, count> words{};
+  CK_UNROLL
+  for (int i = 0; i < count; i += 2)
+    words[i / per_word] |= encode_pair<Element>(values[i], values[i + 1]) << i % per_word * Element::bits;
+  return words;
+}
+
+// The larger magnitude in each place of a word. As integers, magnitudes keep their order and NaN comes out on top.
+template <class T>
+CK_DEVICE u32 larger_magnitudes(u32 magnitudes, u32 word) {
+  if constexpr (is_same<T, fp32>) return max(magnitudes, word & 0x7fffffff);
+  return arch::max_halves(magnitudes, word & both_halves(0x7fff));
+}
+
+// The largest magnitude, or NaN.
+template <class T, int word_count>
+CK_DEVICE float amax_of(const Vector<u32, word_count>& words) {
+  u32 largest = 0;
+  CK_UNROLL
+  for (int i = 0; i < word_count; ++i) largest = larger_magnitudes<T>(largest, words[i]);
+  if constexpr (is_same<T, fp32>) {
+    return bit_cast<float>(largest);
+  } else {
+    return widen(T{u16(arch::max_halves(largest, largest >> 16))});
+  }
+}
+
+}  // namespace ck_bquant

@@ -1,0 +1,73 @@
+// Steps in which no value depends on its neighbours: encoding and decoding under known scales, and casts.
+#pragma once
+
+#include "ck_bquant/numeric/cast.hpp"
+#include "ck_bquant/quant/row_tile.hpp"
+
+namespace ck_bquant::quant {
+
+// A grid of scales over blocks of any shape.
+template <class Scale, int block_rows, int block_columns>
+struct ScaleGrid {
+  CK_DEVICE static Values load(const Stack& grid, const Origin& origin, const Place& place) {
+    constexpr bool piece_has_one_scale = block_columns == whole_axis || block_columns % piece_size == 0;
+    const Scale* row = grid.row_at<Scale>(origin.matrix, block_of<block_rows>(origin.row));
+    Values scales{};
+    CK_UNROLL
+    for (int i = 0; i < piece_size; ++i) {
+      if (piece_has_one_scale && i > 0) {
+        scales[i] = scales[0];
+      } else if (i < place.count) {
+        scales[i] = widen(row[block_of<block_columns>(origin.column + place.across + i) * grid.column_stride]);
+      }
+    }
+    return scales;
+  }
+};
+
+// Encodes if Out is FP8 or FP4, and decodes if X is.
+template <class X, class Out, bool aligned, class Grid>
+struct ApplyScales {
+  template <Policy policy>
+  CK_DEVICE static void run(const QuantArgs& args, const RowTile<policy>& tile) {
+    const auto pieces = tile.template load<X, aligned>(args.x);
+    Vector<Values, policy.pieces> scales;
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) scales[i] = Grid::load(args.scales, tile.origin, tile.place(i));
+    Vector<Piece<Out>, policy.pieces> results;
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i)
+      results[i] = apply(widen_words<X, piece_size>(pieces[i]), scales[i], tile.place(i).count);
+    tile.template store<Out, aligned>(args.out, results);
+  }
+
+ private:
+  CK_DEVICE static Piece<Out> apply(Values values, const Values& scales, int count) {
+    if constexpr (bits_of<Out> <= 8) {
+      // The nibble that pads an odd row is 0 under a negative scale too.
+      CK_UNROLL
+      for (int i = 0; i < piece_size; ++i)
+        values[i] = aligned || i < count ? scaled_by_given<Out>(values[i], scales[i]) : 0;
+      return encode_words<Out>(values);
+    } else {
+      CK_UNROLL
+      for (int i = 0; i < piece_size; ++i) values[i] *= scales[i];
+      return narrow_words<Out>(values);
+    }
+  }
+};
+
+template <class X, class Out, bool aligned, CastRule rule>
+struct Cast {
+  template <Policy policy>
+  CK_DEVICE static void run(const QuantArgs& args, const RowTile<policy>& tile) {
+    constexpr int count = policy.pieces * piece_size / 2;
+    const auto pairs = bit_cast<Vector<Vector<X, 2>, count>>(tile.template load<X, aligned>(args.x));
+    Vector<Vector<Out, 2>, count> results;
+    CK_UNROLL
+    for (int i = 0; i < count; ++i) results[i] = cast_pair<Out, rule>(pairs[i]);
+    tile.template store<Out, aligned>(args.out, bit_cast<Vector<Piece<Out>, policy.pieces>>(results));
+  }
+};
+
+}  // namespace ck_bquant::quant

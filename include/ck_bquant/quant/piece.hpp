@@ -1,0 +1,176 @@
+// What the quantize kernels share: their arguments, and the piece of a row that one lane moves at a time.
+#pragma once
+
+#include "ck_bquant/quant/block_quantizer.hpp"
+
+namespace ck_bquant::quant {
+
+// A stack of matrices. Strides count elements, or bytes of four-bit codes.
+struct Stack {
+  void* data;
+  i64 matrix_stride, row_stride, column_stride;
+
+  template <class T>
+  CK_DEVICE T* row_at(int matrix, int row) const {
+    return static_cast<T*>(data) + matrix * matrix_stride + row * row_stride;
+  }
+};
+
+// Divides numbers below 2^31 by one multiplication.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  CK_DEVICE u32 quotient_of(u32 dividend) const { return u32(u64(dividend) * multiplier >> shift); }
+};
+
+// Each kernel uses some of the operands. Those that are written have a column stride of 1.
+struct QuantArgs {
+  Stack x, residual, weight, offsets, partials, sum, out, scales, band_out, band_scales;
+  i64 columns;
+  int rows, band_out_rows, groups, partial_count;
+  Divisor tiles_down, tiles_across;  // of one matrix
+  int reversed;
+  float eps;
+};
+
+struct Policy {
+  int threads;
+  int lanes;   // side by side along a row
+  int pieces;  // that a lane holds
+  int blocks_per_sm;
+};
+
+// Blocks start in the order of their indices, so this is the order in which memory is walked.
+CK_DEVICE u32 raster_index(const QuantArgs& args) {
+  return args.reversed ? arch::block_count() - 1 - arch::block_index() : arch::block_index();
+}
+
+struct Tile {
+  int matrix;
+  u32 down, across;
+
+  CK_DEVICE static Tile numbered(const QuantArgs& args, u32 index) {
+    const u32 row = args.tiles_across.quotient_of(index), matrix = args.tiles_down.quotient_of(row);
+    return {int(matrix), row - matrix * args.tiles_down.value, index - row * args.tiles_across.value};
+  }
+};
+
+// These kernels are short, so the next one may as well set itself up meanwhile.
+CK_DEVICE void take_turn() {
+  arch::wait_for_previous_kernel();
+  arch::let_next_kernel_start();
+}
+
+inline constexpr int piece_size = 8;
+template <class T>
+using Piece = Words<T, piece_size>;
+using Values = Vector<float, piece_size>;
+
+// Where a lane's first piece begins.
+struct Origin {
+  int matrix, row;
+  i64 column;
+};
+
+// Of a piece, from the origin.
+struct Place {
+  int down, across;
+  int count;  // of its values that lie within the matrix
+};
+
+template <class T>
+inline constexpr int values_per_unit = bits_of<T> == 4 ? 2 : 1;
+template <class T>
+using Units = Vector<T, piece_size / values_per_unit<T>>;
+
+template <class T>
+CK_DEVICE T* pinned_address(const Stack& stack, int matrix, int row, i64 offset_in_row) {
+  i64 offset = (matrix * stack.matrix_stride + row * stack.row_stride + offset_in_row) * i64(sizeof(T));
+  // Otherwise the compiler repeats this sum for every piece, which takes more instructions than quantizing it.
+  arch::pin(offset);
+  return reinterpret_cast<T*>(static_cast<u8*>(stack.data) + offset);
+}
+
+// A lane's pieces of one operand. `aligned` promises that they are whole or absent, and can move as vectors.
+template <class T, bool aligned>
+class Window {
+ public:
+  CK_DEVICE Window(const Stack& stack, const Origin& origin)
+      : row_stride(stack.row_stride),
+        column_stride(aligned ? 1 : stack.column_stride),
+        first(pinned_address<T>(stack, origin.matrix, origin.row, i64(u64(origin.column) / per_unit) * column_stride)) {
+  }
+
+  CK_DEVICE T* at(const Place& place) const {
+    return first + place.down * row_stride + place.across / per_unit * column_stride;
+  }
+
+  // What is absent reads as zeros.
+  CK_DEVICE Piece<T> load(const Place& place) const {
+    const T* from = at(place);
+    if constexpr (aligned) {
+      Piece<T> piece{};
+      if (place.count > 0) piece = view_as<Piece<T>>(from);
+      return piece;
+    } else {
+      Units<T> units{};
+      CK_UNROLL
+      for (int i = 0; i < piece_size / per_unit; ++i) {
+        if (i * per_unit < place.count) units[i] = from[i * column_stride];
+      }
+      return bit_cast<Piece<T>>(units);
+    }
+  }
+
+  CK_DEVICE void store(const Place& place, const Piece<T>& piece) const {
+    T* to = at(place);
+    if constexpr (aligned) {
+      if (place.count > 0) view_as<Piece<T>>(to) = piece;
+    } else {
+      const auto units = bit_cast<Units<T>>(piece);
+      CK_UNROLL
+      for (int i = 0; i < piece_size / per_unit; ++i) {
+        if (i * per_unit < place.count) to[i] = units[i];
+      }
+    }
+  }
+
+ private:
+  static constexpr int per_unit = values_per_unit<T>;
+  i64 row_stride, column_stride;
+  T* first;
+};
+
+template <int block_size>
+CK_DEVICE i64 block_of(u64 index) {
+  return block_size == whole_axis ? 0 : index / block_size;
+}
+
+template <int block_size>
+CK_DEVICE bool begins_block(u64 index) {
+  return block_size == whole_axis ? index == 0 : index % block_size == 0;
+}
+
+// Every lane of a block has its scale; the one that holds the block's first value stores it.
+template <class Scale, int block_rows, int block_columns>
+class ScaleWindow {
+ public:
+  CK_DEVICE ScaleWindow(const Stack& grid, const Origin& origin)
+      : row_stride(grid.row_stride),
+        first(pinned_address<Scale>(grid, origin.matrix, block_of<block_rows>(origin.row),
+                                    block_of<block_columns>(origin.column))),
+        is_writer(begins_block<block_rows>(origin.row) && begins_block<block_columns>(origin.column)) {}
+
+  CK_DEVICE void store(const Place& place, Scale scale) const {
+    if (is_writer && place.count > 0 && begins_block<block_rows>(place.down) &&
+        begins_block<block_columns>(place.across))
+      first[block_of<block_rows>(place.down) * row_stride + block_of<block_columns>(place.across)] = scale;
+  }
+
+ private:
+  i64 row_stride;
+  Scale* first;
+  bool is_writer;
+};
+
+}  // namespace ck_bquant::quant

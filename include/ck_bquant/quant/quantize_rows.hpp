@@ -1,0 +1,94 @@
+// Dynamic quantization with blocks that are a run of one row, a whole row or a whole matrix.
+#pragma once
+
+#include "ck_bquant/quant/row_sources.hpp"
+
+namespace ck_bquant::quant {
+
+template <class X, int count>
+CK_DEVICE float amax_of_pieces(const Vector<Piece<X>, count>& pieces) {
+  return amax_of<X>(bit_cast<Words<X, count * piece_size>>(pieces));
+}
+
+// The first pass over a matrix with one scale. Each of its `partial_count` blocks takes every so-manyth tile.
+template <Policy policy, class Source>
+struct PartialAmaxKernel : RowKernel<policy, void> {
+  CK_DEVICE static void run(const QuantArgs& args) {
+    const int matrix = arch::block_index() / args.partial_count, partial = arch::block_index() % args.partial_count;
+    const u32 tiles = args.tiles_down.value * args.tiles_across.value;
+    take_turn();
+    float amax = 0;
+    for (u32 i = partial; i < tiles; i += args.partial_count) {
+      // Against the second pass's direction, so that it starts on what L2 still holds.
+      const RowTile<policy> tile(args, matrix * tiles + (args.reversed ? i : tiles - 1 - i));
+      amax = LargerMagnitude{}(amax, amax_of_pieces<typename Source::X>(Source::load(args, tile)));
+    }
+    amax = reduce_threads<policy.threads>(amax, LargerMagnitude{}, Scratch::shared().amax);
+    if (arch::thread_index() == 0) args.partials.row_at<float>(matrix, 0)[partial] = amax;
+  }
+};
+
+// Stores a lane's quantized pieces. An `Out` other than the element gets the values that the codes stand for.
+template <class S, int block_rows, class Out, bool aligned>
+class QuantizedWindow {
+ public:
+  CK_DEVICE QuantizedWindow(const QuantArgs& args, const Origin& origin)
+      : out(args.out, origin), scales(args.scales, origin) {}
+
+  CK_DEVICE void store(const Place& place, const QuantizedPiece<S, piece_size>& piece) const {
+    if constexpr (is_same<Out, typename S::Element>) {
+      out.store(place, piece.codes);
+      scales.store(place, piece.scale);
+    } else {
+      Values values = widen_words<typename S::Element, piece_size>(piece.codes);
+      CK_UNROLL
+      for (float& value : values.values) value *= to_float(piece.scale);
+      out.store(place, narrow_words<Out>(values));
+    }
+  }
+
+ private:
+  Window<Out, aligned> out;
+  ScaleWindow<typename S::Scale, block_rows, S::block_size> scales;
+};
+
+// `block_rows` is 1 or whole_axis. The Source is a base so that its prefetch(), if it has one, is this step's.
+template <class Source, class S, int block_rows, class Out>
+struct QuantizeRows : Source {
+  using X = typename Source::X;
+
+  template <Policy policy>
+  CK_DEVICE static void run(const QuantArgs& args, const RowTile<policy>& tile) {
+    const auto pieces = Source::load(args, tile);
+    const QuantizedWindow<S, block_rows, Out, Source::aligned> out(args, tile.origin);
+    // Quantizing comes before any store, whose branch would keep the pieces' exchanges from overlapping.
+    QuantizedPiece<S, piece_size> results[policy.pieces];
+    if constexpr (S::block_size == whole_axis) {
+      const BlockQuantizer<S> quantizer(shared_amax(args, tile, pieces));
+      CK_UNROLL
+      for (int i = 0; i < policy.pieces; ++i)
+        results[i] = {quantizer.encode(widen_words<X, piece_size>(pieces[i])), quantizer.scale};
+    } else {
+      CK_UNROLL
+      for (int i = 0; i < policy.pieces; ++i) results[i] = quantize_piece<S, X, piece_size>(pieces[i]);
+    }
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) out.store(tile.place(i), results[i]);
+  }
+
+ private:
+  template <Policy policy, class Pieces>
+  CK_DEVICE static float shared_amax(const QuantArgs& args, const RowTile<policy>& tile, const Pieces& pieces) {
+    if constexpr (block_rows == 1) {
+      return reduce_threads<policy.lanes>(amax_of_pieces<X>(pieces), LargerMagnitude{}, Scratch::shared().amax);
+    } else {
+      const float* partials = args.partials.row_at<float>(tile.origin.matrix, 0);
+      float amax = 0;
+      for (int i = arch::thread_index(); i < args.partial_count; i += policy.threads)
+        amax = LargerMagnitude{}(amax, partials[i]);
+      return reduce_threads<policy.threads>(amax, LargerMagnitude{}, Scratch::shared().amax);
+    }
+  }
+};
+
+}  // namespace ck_bquant::quant

@@ -1,0 +1,75 @@
+// Where the values that QuantizeRows quantizes come from.
+#pragma once
+
+#include "ck_bquant/quant/row_tile.hpp"
+
+namespace ck_bquant::quant {
+
+template <class Value, bool is_aligned>
+struct PlainRows {
+  using X = Value;
+  static constexpr bool aligned = is_aligned;
+
+  template <Policy policy>
+  CK_DEVICE static auto load(const QuantArgs& args, const RowTile<policy>& tile) {
+    return tile.template load<X, aligned>(args.x);
+  }
+};
+
+// RMSNorm of x, or of x + residual, for a tile that holds whole rows. The sum and the result are each rounded to X,
+// as they would be on their way through memory.
+template <class Value, bool is_aligned, class Weight, bool adds_residual>
+struct NormedRows {
+  using X = Value;
+  static constexpr bool aligned = is_aligned;
+
+  // x has just been written, but the weight was last read a whole model ago.
+  template <Policy policy>
+  CK_DEVICE static void prefetch(const QuantArgs& args, const RowTile<policy>& tile) {
+    const Window<Weight, aligned> weights(args.weight, tile.origin);
+    const bool is_first_tile = arch::block_index() == 0;
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) {
+      if (is_first_tile && tile.place(i).count > 0) arch::prefetch_to_l2(weights.at(tile.place(i)));
+    }
+  }
+
+  template <Policy policy>
+  CK_DEVICE static auto load(const QuantArgs& args, const RowTile<policy>& tile) {
+    auto pieces = tile.template load<X, aligned>(args.x);
+    const auto weights = tile.template load<Weight, aligned>(args.weight);
+    if constexpr (adds_residual) {
+      const auto residuals = tile.template load<X, aligned>(args.residual);
+      CK_UNROLL
+      for (int i = 0; i < policy.pieces; ++i) pieces[i] = combined<X>(pieces[i], residuals[i], Sum{});
+      tile.template store<X, aligned>(args.sum, pieces);
+    }
+
+    float squares = 0;
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) {
+      const Values values = widen_words<X, piece_size>(pieces[i]);
+      CK_UNROLL
+      for (const float value : values.values) squares = arch::fused_multiply_add(value, value, squares);
+    }
+    squares = reduce_threads<policy.lanes>(squares, Sum{}, Scratch::shared().squares);
+    const float inverse_rms = arch::fast_reciprocal_sqrt(squares / float(args.columns) + args.eps);
+
+    const auto normed = [=](float value, float weight) { return value * inverse_rms * weight; };
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) pieces[i] = combined<Weight>(pieces[i], weights[i], normed);
+    return pieces;
+  }
+
+ private:
+  template <class Other, class Combine>
+  CK_DEVICE static Piece<X> combined(const Piece<X>& piece, const Piece<Other>& other, Combine combine) {
+    Values values = widen_words<X, piece_size>(piece);
+    const Values others = widen_words<Other, piece_size>(other);
+    CK_UNROLL
+    for (int i = 0; i < piece_size; ++i) values[i] = combine(values[i], others[i]);
+    return narrow_words<X>(values);
+  }
+};
+
+}  // namespace ck_bquant::quant

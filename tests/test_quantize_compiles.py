@@ -1,0 +1,54 @@
+"""Each quantize kernel compiles for each generation of GPU, at its most demanding, without spilling registers."""
+
+import re
+
+import pytest
+import torch
+import wave_model
+
+import ck_bquant as ck
+from ck_bquant.gpu.compiler import compile_instance
+from ck_bquant.gpu.target import Target
+from ck_bquant.quantization import round_trip
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+
+class Recorder(wave_model.WaveModel):
+    def __init__(self, target):
+        super().__init__(target)
+        self.instances = []
+
+    def bind(self, launch, device):
+        self.instances.append(launch.instance)
+        return lambda *pointers: None
+
+
+def empty(columns, dtype=torch.bfloat16):
+    return torch.empty(2, columns, dtype=dtype)
+
+
+CALLS = {
+    "rows": lambda: ck.quantize(empty(4096), "mxfp4"),
+    "widest_row": lambda: ck.quantize(empty(32768), "fp8_row"),
+    "tensor": lambda: ck.quantize(empty(4096), "fp8_tensor"),
+    "given": lambda: ck.quantize(empty(4097), "fp8_tensor", scales=torch.ones(1, 1)),
+    "grouped_both": lambda: ck.quantize_both(empty(4096), "mxfp8", offsets=torch.ones(1, dtype=torch.int32)),
+    "block": lambda: ck.quantize(empty(4096, torch.float32), "fp8_block"),
+    "widest_norm": lambda: ck.add_rms_norm_quantize(empty(16384), empty(16384), empty(16384)[0], "fp8_row", eps=0),
+    "round_trip": lambda: round_trip(empty(4096), "mxfp8", torch.bfloat16),
+    "dequantize": lambda: ck.QuantTensor(empty(64, torch.uint8), empty(2), element="e4m3", block=(1, 32)).dequantize(),
+    "cast": lambda: ck.cast(empty(4096, torch.float64), "e4m3", saturate=False),
+}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("name", CALLS)
+def test_compiles_without_spills(name, arch):
+    recorder = Recorder(Target.named(arch))
+    with wave_model.quantizing_cpu_tensors(recorder):
+        CALLS[name]()
+    assert len(recorder.instances) == (2 if name == "tensor" else 1)
+    for instance in recorder.instances:
+        log = compile_instance(instance, arch).log
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
