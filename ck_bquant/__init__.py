@@ -5,7 +5,7 @@ from ck_bquant.conversion import cast
 from ck_bquant.groups import padded_offsets
 from ck_bquant.nn import quantize_model, warm
 from ck_bquant.norms import add_rms_norm_quantize, rms_norm_quantize
-from ck_bquant.ops import explain, gemm, linear
+from ck_bquant.ops import explain, gemm, grouped_gemm, linear
 from ck_bquant.quantization import quantize, quantize_both
 from ck_bquant.quantize_config import QuantizeConfig
 from ck_bquant.scheme import SCHEMES, Scheme
@@ -22,6 +22,7 @@ __all__ = [
     "cast",
     "explain",
     "gemm",
+    "grouped_gemm",
     "linear",
     "nn",
     "padded_offsets",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 
@@ -29,8 +29,12 @@ class Explanation:
 
 
 class Runner(Protocol):
-    def __call__(self, a: torch.Tensor, b: QuantTensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-        """Computes one Problem. `a` and `out` may have batch axes; their strides are the Problem's."""
+    def __call__(self, a: Any, b: QuantTensor, bias: Any, offsets: Any, out: Any) -> Any:
+        """Computes one Problem, which says which of these are tensors, QuantTensors or None.
+
+        Dense `a` and `out` may have batch axes; their strides are the Problem's. Returns `out`, or under
+        `out_quant`, where `out` is None, a new QuantTensor.
+        """
 
 
 class Backend(Protocol):
@@ -44,6 +48,9 @@ class Backend(Protocol):
 
     def prepare(self, problem: Problem, config: str | None) -> Runner:
         """Does all that can be done without the data. M, N and K are at least 1."""
+
+    def warm(self, problem: Problem, max_m: int) -> None:
+        """Compiles all that this problem, whose A is dense, needs for M from 1 to `max_m`."""
 
 
 _MODULES = {"cpu": "ck_bquant.cpu", "cuda": "ck_bquant.gpu"}

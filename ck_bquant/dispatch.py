@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from ck_bquant.problem import ALIGNMENT
+from ck_bquant.packing import ALIGNMENT
 
 if TYPE_CHECKING:
     from ck_bquant.gpu.quant import QuantKernels

@@ -7,6 +7,9 @@ import torch
 
 from ck_bquant.formats import Element
 
+ALIGNMENT = 16
+"""The bytes of the widest access that any kernel needs aligned."""
+
 
 class Shuffle(Protocol):
     """A back end's own order for the codes of an [..., N, K] weight. Instances are hashable."""
@@ -26,10 +29,28 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def aligned_pitch(length: int, dtype: torch.dtype) -> int:
+    return round_up(length, ALIGNMENT // dtype.itemsize)
+
+
+def aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """An equal row-major tensor whose rows start on ALIGNMENT, padded if need be."""
+    length = tensor.shape[-1]
+    pitch = aligned_pitch(length, tensor.dtype)
+    if pitch == length and tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.new_empty((*tensor.shape[:-1], pitch))[..., :length].copy_(tensor)
+
+
 def grid_shape(shape: Sequence[int], block: tuple[int, int]) -> tuple[int, ...]:
     """The shape of the scales of a tensor of `shape`."""
     blocks = (1 if size == -1 else ceil_div(extent, size) for extent, size in zip(shape[-2:], block, strict=True))
     return (*shape[:-2], *blocks)
+
+
+def packed_shape(shape: Sequence[int], element: Element) -> tuple[int, ...]:
+    """The shape of the bytes that `pack_codes` makes."""
+    return (*shape[:-1], ceil_div(shape[-1] * element.bits, 8))
 
 
 def spread_grid(grid: torch.Tensor, shape: Sequence[int], block: tuple[int, int]) -> torch.Tensor:

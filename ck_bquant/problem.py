@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 
-from ck_bquant.formats import Element
-from ck_bquant.packing import Shuffle
-
-ALIGNMENT = 16
-"""The bytes of the widest access that any kernel needs aligned."""
+from ck_bquant.activations import Activation
+from ck_bquant.formats import ELEMENTS, Element
+from ck_bquant.packing import ALIGNMENT, Shuffle, grid_shape, packed_shape
+from ck_bquant.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,13 @@ class Strided:
     @staticmethod
     def of(tensor: torch.Tensor) -> Strided:
         return Strided(tensor.dtype, tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0)
+
+    @staticmethod
+    def row_major(shape: Sequence[int], dtype: torch.dtype) -> Strided:
+        """A new tensor."""
+        return Strided(
+            dtype, tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        )
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,26 @@ class Quantized:
     zeros: Strided | None
     device: torch.device
 
+    @staticmethod
+    def made_by(scheme: Scheme, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Quantized:
+        """What `quantize` returns for an input of `dtype`."""
+        element, grid = ELEMENTS[scheme.element], grid_shape(shape, scheme.block)
+        return Quantized(
+            element=element,
+            shape=tuple(shape),
+            block=scheme.block,
+            packed_axis=-1,
+            shuffle=None,
+            data=Strided.row_major(packed_shape(shape, element), (element.bits == 8 and element.dtype) or torch.uint8),
+            scales=Strided.row_major(grid, scheme.scale_dtype or dtype),
+            zeros=Strided.row_major(grid, torch.uint8) if scheme.zero_point else None,
+            device=device,
+        ).interned()
+
+    def interned(self) -> Quantized:
+        """The one object for all equal descriptions, so that a lookup need not compare their fields."""
+        return _first_equal(self)
+
     @cached_property
     def _hash(self) -> int:
         return hash(tuple(getattr(self, field.name) for field in fields(self)))
@@ -51,15 +79,25 @@ class Quantized:
         return self._hash
 
 
+@lru_cache(maxsize=1 << 15)
+def _first_equal(description: Quantized) -> Quantized:
+    return description
+
+
 @dataclass(frozen=True)
 class Problem:
-    """out[m, n] = a[m, k] x b[k, n] + bias[n]."""
+    """out = activation(a[m, k] x b[k, n] + bias[n]). With `offsets`, b and bias have a leading axis of groups."""
 
     m: int
-    a: Strided
+    a: Strided | Quantized
     b: Quantized
     bias: Strided | None
     out: Strided
+    """Under `out_quant`, the values before they are quantized; they may never reach memory."""
+    a_quant: Scheme | None = None
+    activation: Activation | None = None
+    out_quant: Scheme | None = None
+    offsets: Strided | None = None
 
     @property
     def k(self) -> int:
@@ -68,6 +106,18 @@ class Problem:
     @property
     def n(self) -> int:
         return self.b.shape[-1]
+
+    @property
+    def out_columns(self) -> int:
+        return self.n // 2 if self.activation and self.activation.is_gated else self.n
+
+    @property
+    def groups(self) -> int:
+        return self.b.shape[0] if self.offsets else 1
+
+    @property
+    def a_data(self) -> Strided:
+        return self.a.data if isinstance(self.a, Quantized) else self.a
 
     @property
     def device(self) -> torch.device:

@@ -12,7 +12,7 @@ from ck_bquant.backends import backend_for
 from ck_bquant.checks import check_dtype, check_tensor, checked_block
 from ck_bquant.dispatch import kernels_for, prepared
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, SCALE_DTYPES, Element, element_named
-from ck_bquant.packing import Shuffle, ceil_div, grid_shape, pack_codes, spread_grid, unpack_codes
+from ck_bquant.packing import Shuffle, aligned_rows, ceil_div, grid_shape, pack_codes, spread_grid, unpack_codes
 from ck_bquant.problem import Quantized, Strided
 
 
@@ -120,6 +120,12 @@ class QuantTensor:
             raise ValueError(f".T was taken of shape {tuple(self.shape)}; expected a matrix (use .mT for a stack)")
         return self.mT
 
+    def __getitem__(self, index: int) -> QuantTensor:
+        """A view of one matrix of a stack."""
+        if self.ndim != 3 or type(index) is not int:
+            raise TypeError(f"shape {tuple(self.shape)} was indexed by {index!r}; expected a stack and an integer")
+        return self._map(lambda part: part[index])._replace(shape=self.shape[1:])
+
     def codes(self) -> torch.Tensor:
         """The codes as uint8, one to a byte, in the logical shape."""
         if self.packed_axis == -2:
@@ -166,7 +172,7 @@ class QuantTensor:
 
     @cached_property
     def description(self) -> Quantized:
-        """All that a plan depends on, with this matrix as the [K, N] operand."""
+        """All that a plan depends on, whichever operand this is."""
         return Quantized(
             element=ELEMENTS[self.element],
             shape=tuple(self.shape),
@@ -177,7 +183,7 @@ class QuantTensor:
             scales=Strided.of(self.scales),
             zeros=None if self.zeros is None else Strided.of(self.zeros),
             device=self.device,
-        )
+        ).interned()
 
     def __repr__(self) -> str:
         return (
@@ -216,10 +222,14 @@ class QuantTensor:
 
     def _shuffled_along_rows(self) -> QuantTensor:
         shuffle = backend_for(self.device).choose_shuffle(ELEMENTS[self.element], self.block, self.device)
-        stored = self.shuffled(shuffle) if shuffle else self.plain()
+        stored = self.shuffled(shuffle) if shuffle else self.plain().with_aligned_rows()
         # Kernels read the scales of neighbouring outputs together.
         grids = {name: part.mT.contiguous().mT for name, part in self._parts().items() if name != "data"}
         return stored._replace(**grids)
+
+    def with_aligned_rows(self) -> QuantTensor:
+        """This tensor, which is not shuffled, with each row of `data` contiguous and starting on 16 bytes."""
+        return self._replace(data=aligned_rows(self.data))
 
     def shuffled(self, shuffle: Shuffle) -> QuantTensor:
         """This [..., N, K] tensor with its codes in the order of `shuffle`."""

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import reference
 import torch
-from placement import GUARD_BYTES, Placed, place
+from placement import GUARD_BYTES, Placed, as_integers, place
 
 import ck_bquant as ck
 
@@ -20,6 +20,7 @@ TORCH_DTYPES = {
     "e8m0": torch.float8_e8m0fnu,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+DENSE = ("fp32", "fp16", "bf16")
 _SCALE_OCTAVES = 5
 
 
@@ -43,6 +44,13 @@ class Case:
     """How all other operands lie."""
     values: str = "random"
     """With "one_hot" each output is one weight. "special" plants NaN and infinity."""
+    a_block: tuple[int, int] = (1, 128)
+    """With `a_scale`, for an `a` that names an element."""
+    a_scale: str = "fp32"
+    a_quant: str | None = None
+    activation: str | None = None
+    groups: tuple[int, ...] | None = None
+    """The rows of each group, for grouped_gemm. M may be more than their sum."""
 
     def __str__(self):
         shown = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
@@ -60,35 +68,59 @@ class Case:
         if route.pipeline != "decode":
             return self
         chunk = 16 if self.element not in reference.FOUR_BIT else 8 if self.layout[1] == "S" else 32
+        if self.a_quant or self.a not in DENSE:
+            chunk = max(chunk, 16)
         m, n, k = self.shape
         return self.but(shape=(m, n, k + -k % chunk))
 
 
 @dataclass
 class Operands:
-    a: torch.Tensor
+    a: torch.Tensor | ck.QuantTensor
     b: ck.QuantTensor
     bias: torch.Tensor | None
     weights: np.ndarray
     """The values of `b`, from the reference."""
+    offsets: torch.Tensor | None = None
+    a_quant: str | None = None
+    activation: str | None = None
+
+    @property
+    def options(self):
+        return {"bias": self.bias, "a_quant": self.a_quant, "activation": self.activation}
+
+    def run(self, route, **options):
+        if self.offsets is None:
+            return route.gemm(self.a, self.b, **self.options, **options)
+        return ck.grouped_gemm(self.a, self.b, self.offsets, config=route.config, **self.options, **options)
 
     def assert_product(self, out):
-        bias = 0.0 if self.bias is None else to_float64(self.bias)
-        dtypes = {"a_dtype": _DTYPE_NAMES[self.a.dtype], "out_dtype": _DTYPE_NAMES[out.dtype]}
         assert out.shape[:-1] == self.a.shape[:-1]
-        a, out = (to_float64(torch.atleast_2d(x).flatten(0, -2)) for x in (self.a, out))
-        reference.assert_product(out, a, self.weights, bias, **dtypes)
+        a = self.a if isinstance(self.a, ck.QuantTensor) else torch.atleast_2d(self.a).flatten(0, -2)
+        a = ck.quantize(a, self.a_quant) if self.a_quant else a
+        is_dense = isinstance(a, torch.Tensor)
+        options = {"a_dtype": _DTYPE_NAMES[a.dtype] if is_dense else a.element, "activation": self.activation}
+        a, out_dtype = to_float64(a) if is_dense else values_of(a), _DTYPE_NAMES[out.dtype]
+        out = to_float64(torch.atleast_2d(out).flatten(0, -2))
+        weights = self.weights[None] if self.offsets is None else self.weights
+        biases = np.broadcast_to(0.0 if self.bias is None else to_float64(self.bias), weights.shape[::2])
+        ends = [len(a)] if self.offsets is None else self.offsets.tolist()
+        for begin, end, b, bias in zip([0, *ends], ends, weights, biases, strict=False):
+            reference.assert_product(out[begin:end], a[begin:end], b, bias, out_dtype=out_dtype, **options)
+        assert not out[ends[-1] :].any(), "rows past the last group must be zero"
 
 
 def check(route, case):
     """Runs a case into a poisoned `out`, and compares it with the reference."""
     operands = build(case, route.device)
-    dtype = TORCH_DTYPES[case.out or case.a]
-    out = Placed(case.shape[:2], dtype, case.out_order, case.others, route.device, guard_bytes=GUARD_BYTES)
-    arguments = {"bias": operands.bias, "out": out.matrix}
-    if route.pipeline:
-        assert ck.explain(operands.a, operands.b, config=route.config, **arguments).pipeline == route.pipeline
-    assert route.gemm(operands.a, operands.b, **arguments) is out.matrix
+    m, n, _ = case.shape
+    shape = (m, n // 2 if case.activation in (*reference.GATED, "clamped_swiglu") else n)
+    dtype = TORCH_DTYPES[case.out or (case.a if case.a in DENSE else "bf16")]
+    out = Placed(shape, dtype, case.out_order, case.others, route.device, guard_bytes=GUARD_BYTES)
+    if route.pipeline and m:
+        arguments = {**operands.options, "out": out.matrix, "config": route.config}
+        assert ck.explain(operands.a, operands.b, operands.offsets, **arguments).pipeline == route.pipeline
+    assert operands.run(route, out=out.matrix) is out.matrix
     operands.assert_product(out.take())
 
 
@@ -96,19 +128,41 @@ def build(case, device, seed=0):
     random = np.random.default_rng([zlib.crc32(str(case).encode()), seed])
     b, weights = _random_b(random, case, device)
     m, n, k = case.shape
+    count = len(case.groups) if case.groups else 1
     # Sums come out near 1 whatever the format, so that they fit fp16 and the bias matters.
-    size = np.sqrt(np.square(weights[np.isfinite(weights)]).sum() / max(n, 1)) or 1.0
-    a, bias = random.standard_normal((m, k)) / size, random.standard_normal((1, n))
+    size = np.sqrt(np.square(weights[np.isfinite(weights)]).sum() / max(n * count, 1)) or 1.0
+    a, bias = random.standard_normal((m, k)) / size, random.standard_normal((count, n))
     if case.values == "one_hot":
         a, bias = (random.integers(k, size=(m, 1)) == np.arange(k)) / size, 0 * bias
     if case.values == "special" and m > 1:
         a[random.integers(m), random.integers(k)] = np.nan
+    if case.a_quant or case.a not in DENSE:
+        a *= 2.0 ** random.integers(-2, 2, size=(m, k // 32 + 1)).repeat(32, 1)[:, :k]  # so that scales differ
+    bias = place(_to_torch(bias, case.bias), "R", case.others, device) if case.bias else None
     return Operands(
-        place(_to_torch(a, case.a), case.layout[0], case.others, device),
+        _placed_a(a, case, device),
         b,
-        place(_to_torch(bias, case.bias), "R", case.others, device)[0] if case.bias else None,
+        bias if case.groups or bias is None else bias[0],
         weights,
+        torch.tensor(np.cumsum(case.groups), dtype=torch.int32, device=device) if case.groups else None,
+        case.a_quant,
+        case.activation,
     )
+
+
+def values_of(tensor):
+    """A quantized matrix in float64, by the reference."""
+    data = tensor.data.cpu().view(torch.uint8).numpy()
+    codes = reference.unpack(data, tensor.element, tensor.shape, tensor.packed_axis % 2)
+    return reference.dequantize(codes, tensor.element, tensor.block, to_float64(tensor.scales))
+
+
+def _placed_a(values, case, device):
+    if case.a in DENSE:
+        return place(_to_torch(values, case.a), case.layout[0], case.others, device)
+    a = ck.quantize(_to_torch(values, "fp32"), ck.Scheme(case.a, case.a_block, TORCH_DTYPES[case.a_scale]))
+    data, scales = (place(part, case.layout[0], case.others, device) for part in (a.data, a.scales))
+    return ck.QuantTensor(data, scales, element=a.element, block=a.block, shape=a.shape)
 
 
 def uniform(element, code, scales, *, shape, block, device):
@@ -128,6 +182,33 @@ def _random_b(random, case, device):
     _, n, k = case.shape
     _, order, grid_order = case.layout
     packed_axis = 1 if order in "RT" else 0
+    data, scales, zeros, weights = zip(
+        *(_random_matrix(random, case, packed_axis) for _ in case.groups or [1]), strict=True
+    )
+
+    def placed(matrices, order, storage):
+        if not case.groups:
+            return place(matrices[0], order, storage, device)
+        # One after another along the axis that is not contiguous.
+        axis = "RC".index(order)
+        joined = place(
+            torch.cat([as_integers(m) for m in matrices], axis).view(matrices[0].dtype), order, storage, device
+        )
+        return joined.unflatten(axis, (len(matrices), matrices[0].shape[axis])).movedim(axis, 0)
+
+    b = ck.QuantTensor(
+        placed([torch.from_numpy(part) for part in data], "CR"[packed_axis], case.storage),
+        placed([_to_torch(part, case.scale) for part in scales], grid_order, case.others),
+        element=case.element,
+        block=case.block,
+        shape=(len(case.groups), k, n) if case.groups else (k, n),
+        zeros=placed([torch.from_numpy(part) for part in zeros], grid_order, case.others) if case.zeros else None,
+    )
+    return b.preshuffle() if order in "ST" else b, np.stack(weights) if case.groups else weights[0]
+
+
+def _random_matrix(random, case, packed_axis):
+    _, n, k = case.shape
     stored = [k, n]
     if case.element in reference.FOUR_BIT:
         stored[packed_axis] = (stored[packed_axis] + 1) // 2
@@ -135,18 +216,8 @@ def _random_b(random, case, device):
     grid = tuple(1 if size == -1 else -(-extent // size) for size, extent in zip(case.block, (k, n), strict=True))
     scales = _rounded(_random_scales(random, case, grid), case.scale)
     zeros = random.integers(16, size=grid, dtype=np.uint8) if case.zeros else None
-
     codes = reference.unpack(data, case.element, (k, n), packed_axis)
-    weights = reference.dequantize(codes, case.element, case.block, scales, zeros)
-    b = ck.QuantTensor(
-        place(torch.from_numpy(data), "CR"[packed_axis], case.storage, device),
-        place(_to_torch(scales, case.scale), grid_order, case.others, device),
-        element=case.element,
-        block=case.block,
-        shape=(k, n),
-        zeros=place(torch.from_numpy(zeros), grid_order, case.others, device) if case.zeros else None,
-    )
-    return b.preshuffle() if order in "ST" else b, weights
+    return data, scales, zeros, reference.dequantize(codes, case.element, case.block, scales, zeros)
 
 
 def _random_bytes(random, case, shape):

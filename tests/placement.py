@@ -51,16 +51,16 @@ class Placed:
     def take(self):
         """The matrix, once it is clear that nothing around it was written. It is poisoned again."""
         result = self.matrix.clone()
-        _as_integers(self.matrix).fill_(-1)
+        as_integers(self.matrix).fill_(-1)
         assert (self._bytes == POISON).all(), "bytes outside the matrix were written"
         return result
 
 
 def place(values, order, storage, device):
     matrix = Placed(tuple(values.shape), values.dtype, order, storage, device).matrix
-    _as_integers(matrix).copy_(_as_integers(values))
+    as_integers(matrix).copy_(as_integers(values))
     return matrix
 
 
-def _as_integers(tensor):
+def as_integers(tensor):
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])

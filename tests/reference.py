@@ -1,5 +1,7 @@
 """A float64 GEMM and the accuracy promise, in NumPy and ml_dtypes. It shares no code with the library."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
@@ -15,6 +17,7 @@ DTYPES = {
     "e2m1": ml_dtypes.float4_e2m1fn,
     "int8": np.int8,
 }
+GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 FOUR_BIT = ("int4", "pk_int4", "e2m1")
 
 
@@ -46,13 +49,35 @@ def dequantize(codes, element, block, scales, zeros=None):
     return values * widened(scales)[block_of]
 
 
-def assert_product(out, a, b, bias, *, a_dtype, out_dtype):
-    """`out` is a @ b + bias, as accurately as promised. All four are float64."""
-    tolerance = 4e-3 if "bf16" in (a_dtype, out_dtype) else 1e-3
+def activate(name, sums):
+    def logistic(x):
+        return (1 + np.tanh(x / 2)) / 2
+
+    if name == "clamped_swiglu":
+        gate, up = np.minimum(sums[:, 0::2], 7), np.clip(sums[:, 1::2], -7, 7)
+        return (up + 1) * gate * logistic(1.702 * gate)
+    if name in GATED:
+        gate, up = np.split(sums, 2, axis=1)
+        return activate(GATED[name], gate) * up
+    if name == "gelu":
+        return sums * (1 + np.vectorize(math.erf, otypes=[float])(sums / math.sqrt(2))) / 2
+    if name == "gelu_tanh":
+        return sums * (1 + np.tanh(math.sqrt(2 / math.pi) * (sums + 0.044715 * sums**3))) / 2
+    return {"relu": np.maximum(sums, 0), "silu": sums * logistic(sums)}[name]
+
+
+def assert_product(out, a, b, bias, *, a_dtype, out_dtype, activation=None):
+    """`out` is activation(a @ b + bias), as accurately as promised. All four arrays are float64."""
+    tolerance = 1e-2 if activation else 4e-3 if "bf16" in (a_dtype, out_dtype) else 1e-3
     with np.errstate(invalid="ignore"):
         exact = a @ b + bias
         # The size that a sum of these terms has when they neither cancel nor line up.
         typical = np.sqrt(a**2 @ b**2 + bias**2)
+        if activation:
+            exact, typical = (
+                activate(activation, exact),
+                abs(activate(activation, typical)) + abs(activate(activation, abs(exact) + typical)) / 4,
+            )
     assert out.shape == exact.shape
     finite = np.isfinite(exact)
     np.testing.assert_array_equal(out[~finite], exact[~finite], "NaN and infinity must stay as they are")

@@ -160,7 +160,7 @@ def test_a_transposed_weight_is_refused_at_every_m(operands, m):
 @pytest.mark.parametrize(
     ("config", "case", "need"),
     [
-        ("hopper", CASE.but(a="fp32"), "A in bf16 or fp16"),
+        ("hopper", CASE.but(a="fp32"), "A in bf16, fp16 or FP8"),
         ("hopper", CASE.but(block=(48, 1)), "multiples of 32 along K"),
         ("hopper", CASE.but(storage="odd"), "start on 16 bytes"),
         ("decode", CASE.but(layout="RRR"), "contiguous along K"),

@@ -18,9 +18,9 @@ def run(name, source, out, *, mapped=None, box=(16, 8), swizzle=0, option=0, thr
         offset=0,
         pointer=2,
         element_bytes=size,
-        shape=mapped.shape[::-1],
-        pitch=mapped.stride(0) * size,
-        box=box,
+        shape=(*mapped.shape[::-1], 1),
+        pitches=(mapped.stride(0) * size, 16),
+        box=(*box, 1),
         swizzle=swizzle,
     )
     launch = SimpleNamespace(
@@ -109,5 +109,5 @@ def test_a_broken_kernel_is_reported(name, message):
 
 def test_a_map_that_the_driver_would_refuse_is_reported():
     mapped = torch.zeros(8, 24, dtype=torch.uint8)
-    with pytest.raises(wave_model.KernelError, match="pitch that is a multiple of 16"):
+    with pytest.raises(wave_model.KernelError, match="pitches that are multiples of 16"):
         run("load_one_box", mapped, mapped, mapped=mapped)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from ck_bquant import backends, ops
+from ck_bquant import backends, dispatch, execution
 
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE = ROOT / "include"
@@ -60,14 +60,13 @@ def serving_cpu_tensors(target_name, **target_changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "wave_model_backend", backend)
         patch.setitem(backends._MODULES, "cpu", "wave_model_backend")
-        patch.setattr(ops, "_prepared", {})
+        patch.setattr(execution, "_prepared", {})
         yield
 
 
 @contextlib.contextmanager
 def quantizing_cpu_tensors(machine=None):
     """Sends `quantize`, `cast`, `dequantize` and the norms for CPU tensors to their GPU kernels, on the wave model."""
-    from ck_bquant import dispatch
     from ck_bquant.gpu.quant import QuantKernels
     from ck_bquant.gpu.target import Target
 
@@ -91,13 +90,15 @@ def run(launch, *pointers):
 
 def encode_map(tensor_map, base, arguments):
     """Writes the model's MapFields, under the rules of cuTensorMapEncodeTiled."""
-    shape, box, pitch, size = tensor_map.shape, tensor_map.box, tensor_map.pitch, tensor_map.element_bytes
+    shape, box, size = tensor_map.shape, tensor_map.box, tensor_map.element_bytes
+    pitch, matrix_pitch = tensor_map.pitches
     rules = {
         "a 64-byte aligned map within the arguments": tensor_map.offset in range(0, len(arguments) - 127, 64),
         "elements of 1, 2, 4 or 8 bytes": size in (1, 2, 4, 8),
         "a 16-byte aligned base": base != 0 and base % 16 == 0,
         "extents from 1 to 2^32": all(1 <= extent <= 2**32 for extent in shape),
-        "a pitch that is a multiple of 16, below 2^40": pitch % 16 == 0 and pitch < 2**40,
+        "pitches that are multiples of 16, below 2^40": all(p % 16 == 0 and p < 2**40 for p in tensor_map.pitches),
+        "a box within one matrix": box[2] == 1,
         "a pitch that holds a row": pitch >= shape[0] * size,
         "box extents from 1 to 256": all(1 <= extent <= 256 for extent in box),
         "box rows that are a multiple of 16 bytes": box[0] * size % 16 == 0,
@@ -107,7 +108,8 @@ def encode_map(tensor_map, base, arguments):
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise KernelError(f"{tensor_map} at {base:#x}: expected {'; '.join(broken)}")
-    struct.pack_into("Q7q", arguments, tensor_map.offset, base, *shape, pitch, size, *box, tensor_map.swizzle)
+    fields = (*shape[:2], pitch, size, *box[:2], tensor_map.swizzle, shape[2], matrix_pitch)
+    struct.pack_into("Q9q", arguments, tensor_map.offset, base, *fields)
 
 
 @functools.cache

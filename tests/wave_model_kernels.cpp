@@ -37,7 +37,7 @@ static void load_and_wait(const TensorMap& map, int x, int y, int bytes) {
   set_up_barrier();
   if (thread_index() == 0) {
     barrier().arrive_expecting(bytes);
-    load_box(shared_memory(), map, x, y, barrier());
+    load_box(shared_memory(), map, x, y, 0, barrier());
   }
   barrier().wait(0);
 }
@@ -87,7 +87,7 @@ static void multiply_with_wgmma(const Arguments& args) {
       a[i] = view_as<u32>(args.in + 2 * (64 * row + k));
     }
     begin_wgmmas();
-    wgmma<bf16, 64, transpose_b>(sums, a, descriptor + (step * (transpose_b ? 2048 : 32) >> 4), step > 0);
+    wgmma<bf16, bf16, 64, transpose_b>(sums, a, descriptor + (step * (transpose_b ? 2048 : 32) >> 4), step > 0);
   }
   commit_wgmmas();
   wait_for_wgmmas<0>();

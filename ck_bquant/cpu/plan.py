@@ -58,7 +58,7 @@ def make_plan(problem: Problem, config: str | None, threads: int) -> Plan:
         extent if size == -1 else min(size, extent) for size, extent in zip(b.block, (k, n), strict=True)
     )
     folds_scales = block_k < k and block_k % SEGMENT_K != 0
-    instruction_set = _instruction_set(config, fits_bf16=problem.a.dtype == torch.bfloat16 and not folds_scales)
+    instruction_set = _instruction_set(config, fits_bf16=problem.a_data.dtype == torch.bfloat16 and not folds_scales)
     layout = _layout(b)
     if m * n * k < _MIN_PARALLEL_PRODUCTS:
         threads = 1
@@ -73,7 +73,7 @@ def make_plan(problem: Problem, config: str | None, threads: int) -> Plan:
         layout=layout,
         block_k=block_k,
         block_n=block_n,
-        a=_matrix(problem.a),
+        a=_matrix(problem.a_data),
         codes=Matrix() if b.shuffle else Matrix("uint8", *b.data.strides),
         scales=_matrix(b.scales),
         zeros=Matrix("uint8", *b.zeros.strides) if b.zeros else Matrix(),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -12,11 +12,12 @@ from ck_bquant.formats import Element
 from ck_bquant.gpu.instance import instance_of, launch_of
 from ck_bquant.gpu.launch import Launch
 from ck_bquant.gpu.operands import TUNED_BLOCK_K
-from ck_bquant.gpu.planner import plan
+from ck_bquant.gpu.outputs import QuantizedOutput
+from ck_bquant.gpu.planner import bucket_of, plan
 from ck_bquant.gpu.shuffle import FragmentShuffle
 from ck_bquant.gpu.target import Target
 from ck_bquant.packing import Shuffle
-from ck_bquant.problem import Problem
+from ck_bquant.problem import Problem, Quantized
 from ck_bquant.tensor import QuantTensor
 
 
@@ -43,27 +44,42 @@ class GpuBackend:
 
     def prepare(self, problem: Problem, config: str | None) -> Runner:
         planned = plan(problem, self.machine.target(problem.device), config)
-        start = self.machine.bind(launch_of(planned.pipeline, planned.problem), problem.device)
-        scratch_pitch = planned.problem.a.strides[0] if planned.copies_a else None
-
-        def run(a: torch.Tensor, b: QuantTensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-            if scratch_pitch:
-                a = a.new_empty((*a.shape[:-1], scratch_pitch))[..., : a.shape[-1]].copy_(a)
-            start(
-                a.data_ptr(),
-                b.data.data_ptr(),
-                b.scales.data_ptr(),
-                0 if b.zeros is None else b.zeros.data_ptr(),
-                0 if bias is None else bias.data_ptr(),
-                out.data_ptr(),
-            )
-
-        return run
+        left = planned.chain.problem
+        return planned.chain.around(_runner(self.machine.bind(launch_of(planned.pipeline, left), left.device), left))
 
     def warm(self, problem: Problem, max_m: int) -> None:
-        """Compiles and loads every kernel that this problem needs for M from 1 to `max_m`."""
         target = self.machine.target(problem.device)
-        problems = (replace(problem, m=m) for m in range(1, max_m + 1))
+        problems = (replace(problem, m=m) for m in sorted({bucket_of(m) for m in range(1, max_m + 1)}))
         by_instance = {instance_of(plan(each, target, None).pipeline): each for each in problems}
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda each: self.prepare(each, None), by_instance.values()))
+
+
+def _runner(start: Callable[..., None], problem: Problem) -> Runner:
+    """Passes the pointers in the order of OPERANDS."""
+    has_a_scales = isinstance(problem.a, Quantized)
+
+    def run(a: Any, b: QuantTensor, bias: Any, offsets: Any, out: Any, out_scales: int = 0) -> Any:
+        start(
+            (a.data if has_a_scales else a).data_ptr(),
+            a.scales.data_ptr() if has_a_scales else 0,
+            b.data.data_ptr(),
+            b.scales.data_ptr(),
+            0 if b.zeros is None else b.zeros.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            0 if offsets is None else offsets.data_ptr(),
+            out.data_ptr(),
+            out_scales,
+        )
+        return out
+
+    if not problem.out_quant:
+        return run
+    output = QuantizedOutput((problem.m, problem.out_columns), problem.out_quant, problem.device)
+
+    def run_and_quantize(a: Any, b: QuantTensor, bias: Any, offsets: Any, out: None) -> QuantTensor:
+        result = output.allocate(beside=b.data)
+        run(a, b, bias, offsets, result.data, result.scales.data_ptr())
+        return result
+
+    return run_and_quantize

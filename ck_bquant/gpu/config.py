@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import MISSING, dataclass, fields
+from enum import Flag, auto
 
 PIPELINES = ("portable", "decode", "hopper")
 
@@ -18,16 +19,26 @@ _ABBREVIATIONS = {
     "blocks_per_sm": "occ",
     "prefetch_k": "ahead",
     "raster": "raster",
-    "fill": "fill",
-    "direct": "direct",
-    "partial": "partial",
-    "pad": "pad",
 }
+
+
+class Fusion(Flag):
+    """Departures from the plain way to handle quantization, which is by kernels of its own."""
+
+    wide = auto()
+    """FP8 A is widened first, and multiplies as 16 bits."""
+    qin = auto()
+    """The GEMM kernel does `a_quant`."""
+    qout = auto()
+    """The GEMM kernel does `out_quant`."""
+
+
+NO_FUSION = Fusion(0)
 
 
 @dataclass(frozen=True)
 class Config:
-    """The fields are those of Policy and GemmArgs in include/ck_bquant/gemm/problem.hpp."""
+    """The numbers are those of Policy and GemmArgs in include/ck_bquant/gemm/problem.hpp."""
 
     pipeline: str
     m: int
@@ -40,10 +51,7 @@ class Config:
     blocks_per_sm: int = 1
     prefetch_k: int = 0
     raster: int = 8
-    fill: int = 0
-    direct: int = 0
-    partial: int = 32
-    pad: int = 0
+    fusion: Fusion = NO_FUSION
 
     @property
     def cluster(self) -> int:
@@ -51,13 +59,16 @@ class Config:
 
     def __str__(self) -> str:
         """Such as hopper_m64_n128_k128_w8_s4_split2. Fields at their default are left out."""
-        values = ((field, getattr(self, field.name)) for field in fields(self)[1:])
+        values = ((field, getattr(self, field.name)) for field in fields(self) if field.name in _ABBREVIATIONS)
         parts = (f"{_ABBREVIATIONS[field.name]}{value}" for field, value in values if value != field.default)
-        return "_".join((self.pipeline, *parts))
+        return "_".join((self.pipeline, *parts, *(str(flag.name) for flag in self.fusion)))
 
     @staticmethod
     def parse(name: str) -> Config:
         pipeline, *parts = name.split("_")
+        fusion = NO_FUSION
+        while parts and parts[-1] in Fusion.__members__:
+            fusion |= Fusion[parts.pop()]
         field_of = {short: field for field, short in _ABBREVIATIONS.items()}
         matches = [re.fullmatch(r"([a-z]+)([0-9]{1,6})", part) for part in parts]
         values = {field_of[match[1]]: int(match[2]) for match in matches if match and match[1] in field_of}
@@ -66,4 +77,4 @@ class Config:
             raise ValueError(
                 f"config is {name!r}; expected {', '.join(PIPELINES)}, or a name like hopper_m64_n128_k128_w8_s4"
             )
-        return Config(pipeline, **values)
+        return Config(pipeline, **values, fusion=fusion)

@@ -4,33 +4,37 @@ import functools
 from dataclasses import replace
 
 from ck_bquant.formats import ACTIVATION_DTYPES, SCALE_DTYPES
-from ck_bquant.gpu.arguments import OPERANDS, TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, GemmArgs, TensorView
-from ck_bquant.gpu.config import Config
+from ck_bquant.gpu.arguments import OPERANDS, TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, GemmArgs, GroupStrides, TensorView
+from ck_bquant.gpu.config import NO_FUSION, Config
 from ck_bquant.gpu.launch import Instance, Launch
-from ck_bquant.gpu.pipelines import Pipeline
-from ck_bquant.packing import round_up
-from ck_bquant.problem import Problem, Strided
+from ck_bquant.gpu.operands import KernelProblem, QuantizedType
+from ck_bquant.gpu.pipelines import Pipeline, Sizes
+from ck_bquant.packing import ceil_div, round_up
+from ck_bquant.problem import Problem, Quantized, Strided
+from ck_bquant.scheme import Scheme
 
 _HOPPER_MAPS = 3
 
 _SOURCE = """\
-#include "ck_bquant/gemm/epilogue.hpp"
 #include "ck_bquant/gemm/kernel.hpp"
-#include "ck_bquant/gemm/{pipeline.header}.hpp"
+#include "ck_bquant/gemm/{pipeline.name}_pipeline.hpp"
 
 namespace ck_bquant {{
 
 struct Problem {{
   using A = {a};
-  using B = Quantized<{p.element.name}, Block{{.k = {p.block_k}, .n = {p.block_n}}}, {scale}, {has_zeros}>;
+  using B = {b};
   using Bias = {bias};
   using Out = {out};
-  static constexpr Layouts layouts{{.a = Layout::{p.a_layout}, .b = Layout::{p.b_layout}, .aligned_out_rows = {aligned}}};
+  using OutQuant = {out_quant};
+  static constexpr Layouts layouts{{.a = Layout::{p.a_layout}, .b = Layout::{p.b_layout},
+                                   .aligned_out_rows = {p.aligned_out_rows:d}}};
+  static constexpr Activation activation = Activation::{activation};
 }};
 constexpr Policy policy{{.tile = {{.m = {c.m}, .n = {c.n}, .k = {c.k}}}, .waves = {c.waves}, .stages = {c.stages},
                         .split_k = {c.split_k}, .multicast = {c.multicast}, .blocks_per_sm = {c.blocks_per_sm},
-                        .staged_out = {staged}, .widest_partial_sums = {c.partial}}};
-using Kernel = GemmKernel<Problem, policy, {pipeline.template}, {pipeline.scheduler}, BiasEpilogue>;
+                        {more_policy}}};
+using Kernel = GemmKernel<Problem, policy, {template}Pipeline, {scheduler}>;
 static_assert(Kernel::threads == {pipeline.threads} && Kernel::shared_bytes == {pipeline.shared_bytes});
 
 CK_DEFINE_KERNEL({name}, Kernel)
@@ -42,45 +46,89 @@ CK_DEFINE_KERNEL({name}, Kernel)
 @functools.cache
 def instance_of(pipeline: Pipeline) -> Instance:
     p, c = pipeline.problem, pipeline.config
-    a, bias, out = (ACTIVATION_DTYPES[dtype] for dtype in (p.a_dtype, p.bias_dtype, p.out_dtype))
-    scale = SCALE_DTYPES[p.scale_dtype]
-    compiled = replace(c, prefetch_k=Config.prefetch_k, raster=Config.raster, fill=0, pad=0)
-    name = f"{compiled}_{a}_{p.a_layout}_{p.element.name}{'_zp' * p.has_zeros}_{p.b_layout}_b{p.block_k}x{p.block_n}_{scale}"
-    flags = {"has_zeros": p.has_zeros, "aligned": p.aligned_out_rows, "staged": pipeline.stages_out}
-    words = {key: str(value).lower() for key, value in flags.items()}
-    source = _SOURCE.format(pipeline=pipeline, p=p, c=c, a=a, bias=bias, out=out, scale=scale, name=name, **words)
+    a = _quantized(p.a) if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
+    name = f"{replace(c, prefetch_k=Config.prefetch_k, raster=Config.raster, fusion=NO_FUSION)}_{_label(p)}"
+    source = _SOURCE.format(
+        pipeline=pipeline,
+        p=p,
+        c=c,
+        name=name,
+        a=f"QuantizedOnLoad<{a}, {_scheme(p.a_quant)}>" if p.a_quant else a,
+        b=_quantized(p.b),
+        bias=ACTIVATION_DTYPES[p.bias_dtype],
+        out=ACTIVATION_DTYPES[p.out_dtype],
+        out_quant=_scheme(p.out_quant) if p.out_quant else "void",
+        activation=p.activation.name if p.activation else "none",
+        more_policy=", ".join(f".{field} = {value}" for field, value in pipeline.policy_fields().items()),
+        template=pipeline.name.capitalize(),
+        scheduler="GroupedScheduler" if p.is_grouped else pipeline.dense_scheduler,
+    )
     return Instance(name, source)
 
 
 def launch_of(pipeline: Pipeline, problem: Problem) -> Launch:
-    b, config = problem.b, pipeline.config
-    arguments = GemmArgs(
-        a=_view(problem.a),
-        b=_view(b.data, transpose=not b.shuffle),
-        scales=_view(b.scales, transpose=True),
-        zeros=_view(b.zeros, transpose=True),
-        bias=TensorView(None, 0, problem.bias.strides[0] if problem.bias else 0),
-        out=_view(problem.out),
-        m=problem.m,
-        n=problem.n,
-        k=problem.k,
-        raster=config.raster,
-        prefetch_k=config.prefetch_k,
-    )
     maps = pipeline.tensor_maps(problem)
     start = _HOPPER_MAPS * TENSOR_MAP_BYTES if maps else 0
-    packed = bytes(start) + bytes(arguments)
+    packed = bytes(start) + bytes(_arguments(pipeline, problem))
     return Launch(
         instance=instance_of(pipeline),
-        blocks=pipeline.blocks(problem.m, problem.n),
+        blocks=pipeline.blocks(Sizes.of(problem)),
         threads=pipeline.threads,
-        cluster=config.cluster,
-        shared_bytes=pipeline.target.shared_bytes_per_block(config.pad) if config.pad else pipeline.shared_bytes,
+        cluster=pipeline.config.cluster,
+        shared_bytes=pipeline.shared_bytes,
         arguments=packed.ljust(round_up(len(packed), TENSOR_MAP_ALIGNMENT), b"\0") if maps else packed,
         pointer_offsets=tuple(start + getattr(GemmArgs, name).offset for name in OPERANDS),
         maps=maps,
     )
 
 
+def _arguments(pipeline: Pipeline, problem: Problem) -> GemmArgs:
+    b, out_quant = problem.b, problem.out_quant
+    stacks = (b.data, b.scales, b.zeros, problem.bias)
+    return GemmArgs(
+        a=_view(problem.a_data),
+        a_scales=_view(problem.a.scales if isinstance(problem.a, Quantized) else None),
+        b=_view(b.data, transpose=not b.shuffle),
+        scales=_view(b.scales, transpose=True),
+        zeros=_view(b.zeros, transpose=True),
+        bias=_row(problem.bias),
+        offsets=_row(problem.offsets),
+        out=_view(problem.out),
+        out_scales=TensorView(None, ceil_div(problem.out_columns, out_quant.block[1]) if out_quant else 0, 1),
+        group_strides=GroupStrides(*(stack.strides[0] if stack and problem.offsets else 0 for stack in stacks)),
+        m=problem.m,
+        k=problem.k,
+        n=problem.n // pipeline.problem.halves,
+        groups=problem.groups,
+        raster=pipeline.config.raster,
+        prefetch_k=pipeline.config.prefetch_k,
+    )
+
+
 def _view(operand: Strided | None, *, transpose: bool = False) -> TensorView:
-    return TensorView(None, *operand.strides[:: -1 if transpose else 1]) if operand else TensorView()
+    return TensorView(None, *operand.strides[-2:][:: -1 if transpose else 1]) if operand else TensorView()
+
+
+def _row(operand: Strided | None) -> TensorView:
+    return TensorView(None, 0, operand.strides[-1] if operand else 0)
+
+
+def _quantized(q: QuantizedType) -> str:
+    block = f"Block{{.k = {q.block_k}, .n = {q.block_rows}}}"
+    return f"Quantized<{q.element.name}, {block}, {SCALE_DTYPES[q.scale_dtype]}, {str(q.has_zeros).lower()}>"
+
+
+def _scheme(scheme: Scheme) -> str:
+    assert scheme.scale_dtype is not None
+    round_up = str(scheme.scale_rounding == "rceil").lower()
+    return f"Scheme<{scheme.element}, {scheme.block[1]}, {SCALE_DTYPES[scheme.scale_dtype]}, {round_up}>"
+
+
+def _label(p: KernelProblem) -> str:
+    """Enough of the problem to tell kernels apart in a profile."""
+    a = p.a.element.name if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
+    extras = {"zp": p.b.has_zeros, "qin": p.a_quant, "qout": p.out_quant, "grouped": p.is_grouped}
+    words = (a, p.a_layout, p.b.element.name, p.b_layout, f"b{p.b.block_k}x{p.b.block_rows}")
+    return "_".join(
+        (*words, *(word for word, holds in extras.items() if holds), *([p.activation.name] if p.activation else []))
+    )

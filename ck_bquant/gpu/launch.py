@@ -13,16 +13,17 @@ class Instance:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A matrix for Hopper's copy engine. Pairs are (along a row, rows), in elements."""
+    """A stack of matrices for Hopper's copy engine. Sizes are (elements of a row, rows, matrices)."""
 
     offset: int
     """Of the encoded map in the arguments."""
     pointer: int
     """Which of the launch's pointers it describes."""
     element_bytes: int
-    shape: tuple[int, int]
-    pitch: int
-    box: tuple[int, int]
+    shape: tuple[int, int, int]
+    pitches: tuple[int, int]
+    """The bytes from one row to the next, and from one matrix to the next."""
+    box: tuple[int, int, int]
     swizzle: int
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
 import torch
 
+from ck_bquant.activations import Activation
 from ck_bquant.formats import Element
 from ck_bquant.gpu.shuffle import SLAB_ROWS, UNIT_K
-from ck_bquant.packing import ceil_div, round_up
-from ck_bquant.problem import ALIGNMENT, Problem, Quantized
+from ck_bquant.packing import ALIGNMENT, ceil_div, round_up
+from ck_bquant.problem import Problem, Quantized
+from ck_bquant.scheme import Scheme
 
 WHOLE_AXIS = 0
 TUNED_BLOCK_K = 32
@@ -28,75 +30,115 @@ class Layout(StrEnum):
 
 
 @dataclass(frozen=True)
+class QuantizedType:
+    """See Quantized in include/ck_bquant/tile/quantized.hpp."""
+
+    element: Element
+    block_k: int
+    block_rows: int
+    scale_dtype: torch.dtype
+    has_zeros: bool
+
+    @staticmethod
+    def of(operand: Quantized, k_axis: int) -> QuantizedType:
+        block_k, block_rows = (max(operand.block[axis], WHOLE_AXIS) for axis in (k_axis, -3 - k_axis))
+        if block_k >= operand.shape[k_axis]:
+            block_k = WHOLE_AXIS
+        return QuantizedType(operand.element, block_k, block_rows, operand.scales.dtype, operand.zeros is not None)
+
+
+@dataclass(frozen=True)
 class KernelProblem:
     """The part of a Problem that is compiled into a kernel."""
 
-    a_dtype: torch.dtype
+    a: torch.dtype | QuantizedType
     a_layout: Layout
-    element: Element
+    b: QuantizedType
     b_layout: Layout
-    block_k: int
-    block_n: int
-    scale_dtype: torch.dtype
-    has_zeros: bool
     bias_dtype: torch.dtype
     out_dtype: torch.dtype
     aligned_out_rows: bool
+    a_quant: Scheme | None = None
+    activation: Activation | None = None
+    out_quant: Scheme | None = None
+    is_grouped: bool = False
 
     @staticmethod
     def of(problem: Problem) -> KernelProblem:
-        b, out = problem.b, problem.out
-        block_k, block_n = (
-            WHOLE_AXIS if size == -1 or size >= extent else size for size, extent in zip(b.block, b.shape, strict=True)
-        )
+        out = problem.out
+        item = 1 if problem.out_quant else out.dtype.itemsize
+        aligned = all(count * item % ALIGNMENT == 0 for count in (out.strides[0], problem.out_columns))
         return KernelProblem(
-            a_dtype=problem.a.dtype,
+            a=QuantizedType.of(problem.a, -1) if isinstance(problem.a, Quantized) else problem.a.dtype,
             a_layout=_a_layout(problem),
-            element=b.element,
-            b_layout=_b_layout(b),
-            block_k=block_k,
-            block_n=block_n,
-            scale_dtype=b.scales.dtype,
-            has_zeros=b.zeros is not None,
-            bias_dtype=(problem.bias or problem.a).dtype,
+            b=QuantizedType.of(problem.b, -2),
+            b_layout=_b_layout(problem.b),
+            bias_dtype=(problem.bias or out).dtype,
             out_dtype=out.dtype,
-            aligned_out_rows=out.aligned
-            and out.strides[1] == 1
-            and all(count * out.dtype.itemsize % ALIGNMENT == 0 for count in (out.strides[0], problem.n)),
+            aligned_out_rows=out.aligned and out.strides[1] == 1 and aligned,
+            a_quant=problem.a_quant,
+            activation=problem.activation,
+            out_quant=problem.out_quant,
+            is_grouped=problem.offsets is not None,
         )
 
+    @property
+    def token_bytes(self) -> int:
+        """Of one element of A in memory."""
+        return 1 if isinstance(self.a, QuantizedType) else self.a.itemsize
+
+    @property
+    def has_token_scales(self) -> bool:
+        return isinstance(self.a, QuantizedType) or self.a_quant is not None
+
+    @property
+    def halves(self) -> int:
+        """How many parts of B a tile takes its rows from."""
+        return 2 if self.activation and self.activation.gate == "halves" else 1
+
+    @property
+    def rows_per_output(self) -> int:
+        return 2 if self.activation and self.activation.is_gated else 1
+
     def scale_run(self, tile_k: int) -> int:
-        """The longest run of K, within aligned tiles, that has one scale."""
-        return math.gcd(tile_k, self.block_k)
+        """The longest run of K, within aligned tiles, over which no scale changes."""
+        a_block = self.a.block_k if isinstance(self.a, QuantizedType) else self.a_quant.block[1] if self.a_quant else 0
+        return math.gcd(tile_k, self.b.block_k, a_block)
 
 
 @dataclass(frozen=True)
 class ByteMatrix:
-    """An operand whose rows are contiguous and start on 16 bytes, as asynchronous copies need."""
+    """An operand whose rows are contiguous and start on 16 bytes, as asynchronous copies need; or a stack of them."""
 
     rows: int
     row_bytes: int
     pitch: int
+    matrices: int = 1
+    matrix_pitch: int = ALIGNMENT
 
 
 def a_matrix(problem: Problem) -> ByteMatrix | None:
-    a, step = problem.a, 1 if _a_layout(problem) is Layout.along_k else -1
+    a, step = problem.a_data, 1 if _a_layout(problem) is Layout.along_k else -1
     return _byte_matrix((problem.m, problem.k)[::step], a.strides[::step], a.dtype.itemsize, a.aligned)
 
 
 def b_matrix(b: Quantized) -> ByteMatrix | None:
-    k, n = b.shape
-    per_byte = 8 // b.element.bits
+    *stack, k, n = b.shape
+    per_byte, strides = 8 // b.element.bits, b.data.strides[-2:]
     match _b_layout(b):
         case Layout.along_k:
-            shape, strides = (n, ceil_div(k, per_byte)), b.data.strides[::-1]
+            shape, strides = (n, ceil_div(k, per_byte)), strides[::-1]
         case Layout.across_k:
-            shape, strides = (k, ceil_div(n, per_byte)), b.data.strides
+            shape = (k, ceil_div(n, per_byte))
         case Layout.shuffled:
-            shape, strides = (ceil_div(n, SLAB_ROWS), round_up(k, UNIT_K) * SLAB_ROWS // per_byte), b.data.strides
+            shape = (ceil_div(n, SLAB_ROWS), round_up(k, UNIT_K) * SLAB_ROWS // per_byte)
         case Layout.shuffled_across:
             return None
-    return _byte_matrix(shape, strides, 1, b.data.aligned)
+    matrix = _byte_matrix(shape, strides, 1, b.data.aligned)
+    if matrix is None or math.prod(stack) == 1:
+        return matrix
+    pitch = b.data.strides[0]
+    return replace(matrix, matrices=stack[0], matrix_pitch=pitch) if pitch and pitch % ALIGNMENT == 0 else None
 
 
 def _byte_matrix(shape: tuple[int, ...], strides: tuple[int, ...], item: int, aligned: bool) -> ByteMatrix | None:
@@ -107,7 +149,7 @@ def _byte_matrix(shape: tuple[int, ...], strides: tuple[int, ...], item: int, al
 
 
 def _a_layout(problem: Problem) -> Layout:
-    row_stride, k_stride = problem.a.strides
+    row_stride, k_stride = problem.a_data.strides
     return Layout.across_k if row_stride == 1 and k_stride != 1 and problem.m > 1 else Layout.along_k
 
 
@@ -116,5 +158,5 @@ def _b_layout(b: Quantized) -> Layout:
         return Layout.shuffled if b.packed_axis == -2 else Layout.shuffled_across
     if b.element.bits == 4:
         return Layout.along_k if b.packed_axis == -2 else Layout.across_k
-    k_stride, n_stride = b.data.strides
+    k_stride, n_stride = b.data.strides[-2:]
     return Layout.across_k if n_stride == 1 and k_stride != 1 else Layout.along_k

@@ -1,61 +1,161 @@
-"""Chooses the pipeline and config for a problem."""
+"""Chooses how a problem runs: the pipeline, the steps around its kernel, and the config."""
 
+import functools
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ck_bquant.gpu.config import PIPELINES, Config
-from ck_bquant.gpu.heuristics import DECODE_MAX_M, default_config
-from ck_bquant.gpu.operands import KernelProblem, a_matrix
-from ck_bquant.gpu.pipelines import PIPELINE_TYPES, Pipeline, first_broken
+import torch
+
+from ck_bquant.gpu.config import NO_FUSION, PIPELINES, Config, Fusion
+from ck_bquant.gpu.operands import TUNED_BLOCK_K, KernelProblem, QuantizedType
+from ck_bquant.gpu.pipelines import PIPELINE_TYPES, Pipeline, Sizes, first_broken
 from ck_bquant.gpu.target import Target
 from ck_bquant.packing import round_up
-from ck_bquant.problem import ALIGNMENT, Problem, Strided
+from ck_bquant.problem import Problem, Quantized
+from ck_bquant.scheme import E8M0, Scheme
+from ck_bquant.steps import Chain
+
+# What a step around the kernel costs.
+_STEP_US = 1.6
+_STEP_BYTES_PER_US = 3.2e6
 
 
 @dataclass(frozen=True)
 class Plan:
     pipeline: Pipeline
-    problem: Problem
-    """As the kernel gets it, so after any copy of A."""
-    copies_a: bool
+    chain: Chain
+    """Its problem is the kernel's."""
     reason: str
+
+    @property
+    def estimate_us(self) -> float:
+        return self.pipeline.estimate_us(Sizes.of(self.chain.problem)) + _steps_us(self.chain)
+
+
+@dataclass(frozen=True)
+class _Route:
+    pipeline: str
+    fusion: Fusion
+    chain: Chain
+    unmet_need: str | None
 
 
 def plan(problem: Problem, target: Target, request: str | None) -> Plan:
     """`request` is a config's name, a pipeline's, or None for the fastest."""
-    config = None if request is None or request in PIPELINES else Config.parse(request)
-    if request is None:
-        name, reason = _fastest_pipeline(problem, target)
-    else:
-        name, reason = config.pipeline if config else request, "asked for by config"
-        if unmet := _unmet_need(name, problem, target):
-            raise ValueError(f"config is {request!r}, but the {name} pipeline needs {unmet}")
+    if request is not None and request not in PIPELINES:
+        return plan_with(problem, target, Config.parse(request), "asked for by config")
 
+    # Choosing for the top of a range of M keeps the kernels few.
+    routes = list(_routes(problem, target, (request,) if request else PIPELINES))
+    choices = []
+    for route in routes:
+        if not route.unmet_need:
+            sizes = replace(Sizes.of(problem), m=bucket_of(problem.m))
+            if best := _fastest(route.pipeline, KernelProblem.of(route.chain.problem), target, sizes):
+                steps_us = _steps_us(route.chain, rows_factor=sizes.m / problem.m)
+                choices.append((best[0] + steps_us, replace(best[1], fusion=route.fusion)))
+    if not choices:
+        need = routes[0].unmet_need or "more shared memory than this GPU has"
+        raise ValueError(f"config is {request!r}, but the {request} pipeline needs {need}")
+    time, config = min(choices, key=lambda choice: choice[0])
+    unmet = (f"{r.pipeline} needs {r.unmet_need}" for r in routes if r.unmet_need and not r.fusion)
+    return plan_with(problem, target, config, "; ".join((f"the least estimated time, {time:.1f} us", *unmet)))
+
+
+def plan_with(problem: Problem, target: Target, config: Config, reason: str) -> Plan:
+    """Raises ValueError if the config cannot run this problem."""
+    route = _route(problem, target, config.pipeline, config.fusion)
+    pipeline = PIPELINE_TYPES[config.pipeline](KernelProblem.of(route.chain.problem), config, target)
+    if need := route.unmet_need or pipeline.fault():
+        raise ValueError(f"config is {str(config)!r}, but the {config.pipeline} pipeline needs {need}")
+    return Plan(pipeline, route.chain, "; ".join((reason, *route.chain.words())))
+
+
+def all_plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    """Every way to run a problem that is worth timing."""
+    for route in _routes(problem, target, PIPELINES):
+        if not route.unmet_need:
+            types = KernelProblem.of(route.chain.problem)
+            for pipeline in _legal(route.pipeline, types, target, exhaustive=True):
+                yield Plan(
+                    replace(pipeline, config=replace(pipeline.config, fusion=route.fusion)), route.chain, "a candidate"
+                )
+
+
+def bucket_of(m: int) -> int:
+    """The largest M that is planned like `m`."""
+    power_of_two = 1 << (m - 1).bit_length()
+    return power_of_two if m <= 32 else round_up(m, max(16, power_of_two // 16))
+
+
+def _routes(problem: Problem, target: Target, pipelines: tuple[str, ...]) -> Iterator[_Route]:
+    for_a = [NO_FUSION, *[Fusion.wide] * (_fp8_a(problem) is not None), *[Fusion.qin] * bool(problem.a_quant)]
+    for_out = [NO_FUSION, *[Fusion.qout] * bool(problem.out_quant)]
+    for name, a_fusion, out_fusion in itertools.product(pipelines, for_a, for_out):
+        if a_fusion is not Fusion.wide or name == "hopper":
+            yield _route(problem, target, name, a_fusion | out_fusion)
+
+
+def _route(problem: Problem, target: Target, name: str, fusion: Fusion) -> _Route:
+    kind, chain, a = PIPELINE_TYPES[name], Chain(problem), _fp8_a(problem)
+    if Fusion.qout not in fusion:
+        chain = chain.without_out_quant()
+    if not _fuses_activation(problem):
+        chain = chain.without_activation()
+    if Fusion.wide in fusion or not (a and kind.multiplies_fp8(a, QuantizedType.of(problem.b, -2))):
+        chain = chain.with_dense_a()
+    elif Fusion.qin not in fusion:
+        chain = chain.with_quantized_a()
+    if not kind.reads_a_in_place(chain.problem):
+        chain = chain.with_aligned_a()
+
+    left, schemes = chain.problem, "FP8 in blocks of 32, 64 or 128 along a row, with fp32 or e8m0 scales"
+    needs = [
+        *kind.needs(left, target),
+        (Fusion.qin not in fusion or _is_fusable(left.a_quant), f"an a_quant of {schemes}"),
+        (Fusion.qout not in fusion or _is_fusable(left.out_quant), f"an out_quant of {schemes}"),
+    ]
+    return _Route(name, fusion, chain, first_broken(needs))
+
+
+def _fp8_a(problem: Problem) -> QuantizedType | None:
+    """A's type once it is quantized, if it ever is."""
+    if problem.a_quant:
+        made = Quantized.made_by(problem.a_quant, (problem.m, problem.k), problem.a_data.dtype, problem.device)
+        return QuantizedType.of(made, -1)
+    return QuantizedType.of(problem.a, -1) if isinstance(problem.a, Quantized) else None
+
+
+def _is_fusable(scheme: Scheme | None) -> bool:
+    return (
+        scheme is not None
+        and scheme.element in ("e4m3", "e5m2")
+        and scheme.block in ((1, 32), (1, 64), (1, 128))
+        and scheme.scale_dtype in (torch.float32, E8M0)
+    )
+
+
+def _fuses_activation(problem: Problem) -> bool:
+    """A tile takes rows from both halves of B, so the second must start as evenly as the first."""
+    if not problem.activation or problem.activation.gate != "halves":
+        return True
+    return problem.n // 2 % max(TUNED_BLOCK_K, math.gcd(128, QuantizedType.of(problem.b, -2).block_rows or 1)) == 0
+
+
+def _steps_us(chain: Chain, rows_factor: float = 1) -> float:
+    return sum(_STEP_US + step.bytes_moved * rows_factor / _STEP_BYTES_PER_US for step in chain.steps)
+
+
+@functools.cache
+def _legal(name: str, problem: KernelProblem, target: Target, *, exhaustive: bool) -> list[Pipeline]:
     kind = PIPELINE_TYPES[name]
-    readable = KernelProblem.of(problem).a_layout in kind.a_layouts and a_matrix(problem) is not None
-    copies_a = bool(kind.a_layouts) and not readable
-    if copies_a:
-        pitch = round_up(problem.k, ALIGNMENT // problem.a.dtype.itemsize)
-        problem = replace(problem, a=Strided(problem.a.dtype, (pitch, 1)))
-        reason += "; A is first copied to aligned rows"
-
-    types = KernelProblem.of(problem)
-    pipeline = kind(types, config or default_config(name, types, target, problem.m, problem.n, problem.k), target)
-    if fault := pipeline.fault():
-        raise ValueError(f"config is {str(pipeline.config)!r}, but the {name} pipeline needs {fault}")
-    return Plan(pipeline, problem, copies_a, reason)
+    pipelines = (kind(problem, config, target) for config in kind.candidates(problem, target, exhaustive=exhaustive))
+    return [pipeline for pipeline in pipelines if not pipeline.fault()]
 
 
-def _fastest_pipeline(problem: Problem, target: Target) -> tuple[str, str]:
-    decode_needs = _unmet_need("decode", problem, target)
-    hopper_needs = _unmet_need("hopper", problem, target)
-    if not decode_needs and problem.m <= DECODE_MAX_M[target.is_hopper]:
-        return "decode", f"M = {problem.m} is small, so reading the weights takes the time"
-    if not hopper_needs:
-        return "hopper", f"the tile with the least estimated time on {target.multiprocessors} multiprocessors"
-    if decode_needs:
-        return "portable", f"the decode pipeline needs {decode_needs}, and the hopper pipeline {hopper_needs}"
-    return "portable", f"M = {problem.m} is too large for the decode pipeline, and hopper needs {hopper_needs}"
-
-
-def _unmet_need(pipeline: str, problem: Problem, target: Target) -> str | None:
-    return first_broken(PIPELINE_TYPES[pipeline].needs(problem, target))
+@functools.lru_cache(maxsize=1 << 14)
+def _fastest(name: str, problem: KernelProblem, target: Target, sizes: Sizes) -> tuple[float, Config] | None:
+    timed = ((each.estimate_us(sizes), each.config) for each in _legal(name, problem, target, exhaustive=False))
+    return min(timed, key=lambda choice: choice[0], default=None)

@@ -69,7 +69,7 @@ class QuantLinear(torch.nn.Module):
         if torch.is_autocast_enabled(self._device_type):
             input = input.to(torch.get_autocast_dtype(self._device_type))  # noqa: A001
         # self.bias would go through Module.__getattr__, which costs a microsecond.
-        return gemm(input, self._qweight.mT, bias=self._parameters["bias"])
+        return gemm(input, self._qweight.mT, bias=self._parameters["bias"])  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         return (

@@ -22,11 +22,11 @@ def warm(model: torch.nn.Module, max_tokens: int) -> None:
     layers = (module for module in model.modules() if isinstance(module, QuantLinear))
     for problem in dict.fromkeys(_problem_of(layer) for layer in layers if layer.qweight.device.type == "cuda"):
         if problem.n and problem.k:
-            backend_for(problem.device).warm(problem, max_tokens)  # type: ignore[attr-defined, unused-ignore]
+            backend_for(problem.device).warm(problem, max_tokens)
 
 
 def _problem_of(layer: QuantLinear) -> Problem:
     device = layer.qweight.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else layer.dtype
     row = torch.empty((1, layer.in_features), dtype=dtype, device=device)
-    return describe(row, layer.qweight.mT, layer.bias, None, None, None).problem
+    return describe(row, layer.qweight.mT, bias=layer.bias).problem

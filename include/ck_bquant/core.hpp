@@ -5,10 +5,13 @@
 #define CK_DEVICE __device__ __forceinline__
 #define CK_HOST_DEVICE __host__ __device__ __forceinline__
 #define CK_UNROLL _Pragma("unroll")
+#define CK_PRAGMA(text) _Pragma(#text)
+#define CK_UNROLL_BY(count) CK_PRAGMA(unroll count)
 #else
 #define CK_DEVICE inline
 #define CK_HOST_DEVICE inline
 #define CK_UNROLL
+#define CK_UNROLL_BY(count)
 #endif
 
 namespace ck_bquant {

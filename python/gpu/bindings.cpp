@@ -32,8 +32,8 @@ struct Kernel {
   }
 };
 
-using MapFields =
-    std::tuple<int, int, int, std::array<std::uint64_t, 2>, std::uint64_t, std::array<std::uint32_t, 2>, int>;
+using MapFields = std::tuple<int, int, int, decltype(TensorMapRecipe::shape), decltype(TensorMapRecipe::pitches),
+                             decltype(TensorMapRecipe::box), int>;
 
 // The fields of Launch in ck_bquant/gpu/launch.py.
 class Launch {

@@ -10,8 +10,8 @@ from ck_bquant.encoding import scales_to_keep
 from ck_bquant.formats import ACTIVATION_DTYPES, FLOAT_DTYPES
 from ck_bquant.gpu.backend import Machine
 from ck_bquant.gpu.launch import Launch
+from ck_bquant.gpu.outputs import QuantizedOutput
 from ck_bquant.gpu.quant.launches import Job, grid_type, scheme_type
-from ck_bquant.gpu.quant.outputs import QuantizedOutput, row_major
 from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, band_policy, span_policy, whole_row_policy
 from ck_bquant.groups import padded_rows
 from ck_bquant.packing import ceil_div
@@ -104,7 +104,7 @@ class QuantKernels:
         if dtype not in ACTIVATION_DTYPES:
             return None
         shape = tuple(x.shape)
-        outputs = {"out": row_major(shape, dtype)}
+        outputs = {"out": Strided.row_major(shape, dtype)}
         start = self._plain_rows(x, _with_scale_dtype(scheme, x), FLOAT_DTYPES[dtype], outputs, _DEFAULT)
         return None if start is None else _filling(shape, dtype, start)
 
@@ -127,7 +127,7 @@ class QuantKernels:
         output = QuantizedOutput(shape, scheme, self.device)
         operands = {"x": Strided.of(x), "weight": Strided.of(weight), "out": output.data, "scales": output.scales}
         if residual is not None:
-            operands |= {"residual": Strided.of(residual), "sum": row_major(shape, x.dtype)}
+            operands |= {"residual": Strided.of(residual), "sum": Strided.row_major(shape, x.dtype)}
         source = f"NormedRows<{FLOAT_DTYPES[x.dtype]}, aligned, {FLOAT_DTYPES[weight.dtype]}, {str(adds).lower()}>"
         step = _quantize_rows(source, scheme, scheme.element)
         start = self._bind(Job(shape, operands, policy, config).over_rows("quantize_rows", step, eps=eps))
@@ -149,7 +149,7 @@ class QuantKernels:
             return lambda x: x.mT.dequantize(dtype).mT
         if x.data.strides[-1] != 1:
             return None  # torch keeps the layout, and so reads it well
-        operands = {"x": x.data, "scales": x.scales, "out": row_major(x.shape, dtype)}
+        operands = {"x": x.data, "scales": x.scales, "out": Strided.row_major(x.shape, dtype)}
         start = self._apply_scales(x.shape, operands, (x.element.name, FLOAT_DTYPES[dtype]), x.block, _DEFAULT)
         shape = x.shape
 
@@ -163,7 +163,7 @@ class QuantKernels:
     def cast(self, x: torch.Tensor, dtype: torch.dtype, rule: str) -> Callable[[torch.Tensor], torch.Tensor]:
         row = (1, x.numel())
         source = Strided(x.dtype, (0, 1), Strided.of(x).aligned or not x.is_contiguous())
-        operands = {"x": source, "out": row_major(row, dtype)}
+        operands = {"x": source, "out": Strided.row_major(row, dtype)}
         # One policy for every size, so that a new size compiles nothing.
         job = Job(row, operands, span_policy(2**31, 1, _DEFAULT), _DEFAULT)
         step = f"Cast<{FLOAT_DTYPES[x.dtype]}, {FLOAT_DTYPES[dtype]}, aligned, CastRule::{rule}>"
@@ -223,7 +223,7 @@ class QuantKernels:
         most = self.machine.target(self.device).multiprocessors * _PARTIALS_PER_MULTIPROCESSOR
         count = min(math.prod(job.row_tiles), ceil_div(most, job.matrices))
         shape, device = (job.matrices, 1, count), self.device
-        job = replace(job, operands={"partials": row_major(shape, torch.float32), **job.operands})
+        job = replace(job, operands={"partials": Strided.row_major(shape, torch.float32), **job.operands})
         first = self._bind(job.partial_amaxes(source, count))
         second = self._bind(
             job.over_rows("quantize_rows", _quantize_rows(source, scheme, out_type), partial_count=count)

@@ -5,7 +5,7 @@
 
 namespace ck_bquant::arch {
 
-// A two-dimensional CUtensorMap, filled in by the launcher.
+// A CUtensorMap of a stack of matrices, filled in by the launcher.
 struct alignas(64) TensorMap {
   u8 opaque[128];
 };
@@ -28,8 +28,6 @@ CK_DEVICE bool elect_lane() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
-
-CK_DEVICE void sleep(int nanoseconds) { asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds)); }
 
 template <int count>
 CK_DEVICE void shrink_registers() {
@@ -87,27 +85,27 @@ CK_DEVICE void send_to_peer(void* shared, const Vector<float, 4>& v, Barrier& ba
 
 CK_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// Tensor copies move the map's box at (x, y), where x counts elements along the contiguous axis.
-// Loads give zeros outside the tensor, and count the whole box on `barrier`; stores leave the outside alone.
-CK_DEVICE void load_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier) {
+// Tensor copies move the map's box at (x, y) of matrix z, where x counts elements along the contiguous axis.
+// Loads give zeros outside the matrix, and count the whole box on `barrier`; stores leave the outside alone.
+CK_DEVICE void load_box(void* shared, const TensorMap& map, int x, int y, int z, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-          shared_address(shared)),
-      "l"(&map), "r"(x), "r"(y), "r"(shared_address(&barrier))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(shared_address(shared)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&barrier))
       : "memory");
 }
 
-// The same, into each block of the cluster whose bit is set in `ranks`.
+// From the first matrix, into each block of the cluster whose bit is set in `ranks`.
 CK_DEVICE void multicast_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier, u16 ranks) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, 0}], [%4], %5;" ::"r"(shared_address(shared)),
       "l"(&map), "r"(x), "r"(y), "r"(shared_address(&barrier)), "h"(ranks)
       : "memory");
 }
 
 CK_DEVICE void prefetch_box(const TensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y) : "memory");
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, 0}];" ::"l"(&map), "r"(x), "r"(y) : "memory");
 }
 
 // Each thread that wrote shared memory calls this before the barrier that precedes store_box().
@@ -115,8 +113,8 @@ CK_DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared
 
 CK_DEVICE void store_box(const void* shared, const TensorMap& map, int x, int y) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0]; cp.async.bulk.commit_group;" ::"r"(
-          shared_address(shared)),
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, 0}], [%0]; cp.async.bulk.commit_group;" ::
+          "r"(shared_address(shared)),
       "l"(&map), "r"(x), "r"(y)
       : "memory");
 }

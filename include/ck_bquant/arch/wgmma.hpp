@@ -13,14 +13,19 @@ CK_DEVICE void wait_for_wgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending_groups) : "memory");
 }
 
+// The parts of the instruction that depend on its types. FP8 operands cannot be transposed, so they have no flag.
 template <class T>
-struct WgmmaTypes {
-  static constexpr char name[] = "f32.bf16.bf16";
-};
+inline constexpr char type_name[] = ".bf16";
 template <>
-struct WgmmaTypes<fp16> {
-  static constexpr char name[] = "f32.f16.f16";
-};
+inline constexpr char type_name<fp16>[] = ".f16";
+template <>
+inline constexpr char type_name<e4m3>[] = ".e4m3";
+template <>
+inline constexpr char type_name<e5m2>[] = ".e5m2";
+template <int bits>
+inline constexpr char depth_name[] = {'k', '0' + 256 / bits / 10, '0' + 256 / bits % 10, 0};
+template <int bits, bool transposed>
+inline constexpr char transpose_flag[] = {bits == 8 ? ' ' : ',', bits == 8 ? ' ' : '0' + transposed, 0};
 
 // Inline assembly takes no arrays, so each width spells out its operands.
 // clang-format off
@@ -61,38 +66,40 @@ struct WgmmaTypes<fp16> {
 #define CK_SUMS_240 CK_SUMS_224, CK_SUMS(28), CK_SUMS(29)
 #define CK_SUMS_256 CK_SUMS_240, CK_SUMS(30), CK_SUMS(31)
 
-#define CK_WGMMA(width, operands, keep, transposed, types)                                                    \
-  if constexpr (columns == width) {                                                                           \
-    asm volatile("{.reg .pred keep; setp.ne.u32 keep, " keep ", 0;"                                           \
-                 "wgmma.mma_async.sync.aligned.m64n" #width "k16." types " {" CK_NAMES_##width "}, " operands \
-                 ", keep, 1, 1, " transposed ";}"                                                             \
-                 : CK_SUMS_##width                                                                            \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)),                  \
-                   "n"(int(transpose_b)), "C"(WgmmaTypes<T>::name));                                          \
+#define CK_WGMMA(width, operands, keep, types, flag)                                                        \
+  if constexpr (columns == width) {                                                                         \
+    asm volatile("{.reg .pred keep; setp.ne.u32 keep, " keep ", 0;"                                         \
+                 "wgmma.mma_async.sync.aligned.m64n" #width types " {" CK_NAMES_##width "}, " operands      \
+                 ", keep, 1, 1" flag ";}"                                                                   \
+                 : CK_SUMS_##width                                                                          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)),                \
+                   "C"(depth_name<B::bits>), "C"(type_name<A>), "C"(type_name<B>),                          \
+                   "C"(transpose_flag<B::bits, transpose_b>));                                              \
   }
 
-// Starts d = a x b, plus d if `accumulate`, over 64 x `columns` outputs and 16 of K, in a group of four waves.
-// `b` is a PTX matrix descriptor; its matrix is contiguous along K, or along the columns if `transpose_b`.
-template <class T, int columns, bool transpose_b>
-CK_DEVICE void wgmma(Vector<float, 4> (&d)[columns / 8], const Vector<u32, 4>& a, u64 b, bool accumulate) {
+// Starts d = a x b, plus d if `accumulate`, over 64 x `columns` outputs and 32 bytes of K, in a group of four waves.
+// `d` is columns / 8 fragments. `b` is a PTX matrix descriptor; its matrix is contiguous along K, or along the
+// columns if `transpose_b`.
+template <class A, class B, int columns, bool transpose_b>
+CK_DEVICE void wgmma(Vector<float, 4>* d, const Vector<u32, 4>& a, u64 b, bool accumulate) {
   static_assert(columns == 8 || (columns % 16 == 0 && columns <= 256));
-  CK_WGMMA(8, "{%4, %5, %6, %7}, %8", "%9", "%10", "%11")
-  CK_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13", "%14", "%15")
-  CK_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21", "%22", "%23")
-  CK_WGMMA(48, "{%24, %25, %26, %27}, %28", "%29", "%30", "%31")
-  CK_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37", "%38", "%39")
-  CK_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45", "%46", "%47")
-  CK_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53", "%54", "%55")
-  CK_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61", "%62", "%63")
-  CK_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69", "%70", "%71")
-  CK_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77", "%78", "%79")
-  CK_WGMMA(160, "{%80, %81, %82, %83}, %84", "%85", "%86", "%87")
-  CK_WGMMA(176, "{%88, %89, %90, %91}, %92", "%93", "%94", "%95")
-  CK_WGMMA(192, "{%96, %97, %98, %99}, %100", "%101", "%102", "%103")
-  CK_WGMMA(208, "{%104, %105, %106, %107}, %108", "%109", "%110", "%111")
-  CK_WGMMA(224, "{%112, %113, %114, %115}, %116", "%117", "%118", "%119")
-  CK_WGMMA(240, "{%120, %121, %122, %123}, %124", "%125", "%126", "%127")
-  CK_WGMMA(256, "{%128, %129, %130, %131}, %132", "%133", "%134", "%135")
+  CK_WGMMA(8, "{%4, %5, %6, %7}, %8", "%9", "%10.f32%11%12", "%13")
+  CK_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13", "%14.f32%15%16", "%17")
+  CK_WGMMA(32, "{%16, %17, %18, %19}, %20", "%21", "%22.f32%23%24", "%25")
+  CK_WGMMA(48, "{%24, %25, %26, %27}, %28", "%29", "%30.f32%31%32", "%33")
+  CK_WGMMA(64, "{%32, %33, %34, %35}, %36", "%37", "%38.f32%39%40", "%41")
+  CK_WGMMA(80, "{%40, %41, %42, %43}, %44", "%45", "%46.f32%47%48", "%49")
+  CK_WGMMA(96, "{%48, %49, %50, %51}, %52", "%53", "%54.f32%55%56", "%57")
+  CK_WGMMA(112, "{%56, %57, %58, %59}, %60", "%61", "%62.f32%63%64", "%65")
+  CK_WGMMA(128, "{%64, %65, %66, %67}, %68", "%69", "%70.f32%71%72", "%73")
+  CK_WGMMA(144, "{%72, %73, %74, %75}, %76", "%77", "%78.f32%79%80", "%81")
+  CK_WGMMA(160, "{%80, %81, %82, %83}, %84", "%85", "%86.f32%87%88", "%89")
+  CK_WGMMA(176, "{%88, %89, %90, %91}, %92", "%93", "%94.f32%95%96", "%97")
+  CK_WGMMA(192, "{%96, %97, %98, %99}, %100", "%101", "%102.f32%103%104", "%105")
+  CK_WGMMA(208, "{%104, %105, %106, %107}, %108", "%109", "%110.f32%111%112", "%113")
+  CK_WGMMA(224, "{%112, %113, %114, %115}, %116", "%117", "%118.f32%119%120", "%121")
+  CK_WGMMA(240, "{%120, %121, %122, %123}, %124", "%125", "%126.f32%127%128", "%129")
+  CK_WGMMA(256, "{%128, %129, %130, %131}, %132", "%133", "%134.f32%135%136", "%137")
 }
 // clang-format on
 

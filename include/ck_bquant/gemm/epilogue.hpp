@@ -1,51 +1,69 @@
-// The epilogue that adds a bias.
+// The epilogue: bias, activation and rounding.
 #pragma once
 
-#include "ck_bquant/gemm/scheduler.hpp"
+#include "ck_bquant/gemm/problem.hpp"
+#include "ck_bquant/tile/fragment.hpp"
 
 namespace ck_bquant {
 
-// Finishes a lane's two adjacent output columns. Pipelines make it before their main loop, which hides its loads.
+// Finishes a lane's two adjacent rows of B, and under a gated activation the same rows of the second half.
+// Pipelines make it before their main loop, which hides its loads.
 template <class Problem, Policy policy>
-class BiasEpilogue {
+class ActivationEpilogue {
  public:
   using Out = typename Problem::Out;
+  using OutQuant = typename Problem::OutQuant;
+  static constexpr int halves = halves_of(Problem::activation);
+  static constexpr int rows_per_column = is_interleaved(Problem::activation) ? 2 : 1;
+  using Values = Vector<Out, 2 / rows_per_column>;
 
-  BiasEpilogue() = default;
+  ActivationEpilogue() = default;
 
-  CK_DEVICE BiasEpilogue(const GemmArgs& args, const Work& work, int even_row) : n(work.n + even_row), bias{} {
+  CK_DEVICE ActivationEpilogue(const GemmArgs& args, const Work& work, int even_row) : n(work.n + even_row), bias{} {
+    if (!args.bias.data || work.group == Work::no_group) return;
     CK_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      if (args.bias.data && n + i < work.n_end) bias[i] = *args.bias.at<const typename Problem::Bias>(0, n + i);
+    for (int i = 0; i < 2 * halves; ++i) {
+      const auto* in_first_group = args.bias.at<const typename Problem::Bias>(0, i / 2 * args.n + n + i % 2);
+      if (n + i % 2 < work.n_end) bias[i / 2][i % 2] = in_first_group[work.group * args.group_strides.bias];
     }
   }
 
-  // The outputs of the lane's first or second token.
-  CK_DEVICE Vector<Out, 2> finish(const SumFragment& sums, int token) const {
-    return narrow<Out>(sums[token] + widen(bias[0]), sums[2 + token] + widen(bias[1]));
+  // The outputs of the lane's first or second token. With one half, `second` is `first`.
+  CK_DEVICE Values finish(const SumFragment& first, const SumFragment& second, int token) const {
+    const auto biased = [&](int half, int row) {
+      return (half ? second : first)[2 * row + token] + widen(bias[half][row]);
+    };
+    const auto output = [&](int row) { return activate<Problem::activation>(biased(0, row), biased(halves - 1, row)); };
+    if constexpr (rows_per_column == 2) {
+      return {narrow<Out>(activate<Problem::activation>(biased(0, 0), biased(0, 1)), 0)[0]};
+    } else {
+      return narrow<Out>(output(0), output(1));
+    }
   }
 
   // Writes the `fragment`-th eight tokens of the tile.
-  CK_DEVICE void store(const GemmArgs& args, const Work& work, int fragment, const SumFragment& sums) const {
+  CK_DEVICE void store(const GemmArgs& args, const Work& work, int fragment, const SumFragment& first,
+                       const SumFragment& second) const {
+    static_assert(is_same<OutQuant, void>, "a block of outputs spans waves, so it is quantized from shared memory");
     const int tokens = min(work.m_end - work.m, policy.tile.m);
     CK_UNROLL
     for (int token = 0; token < 2; ++token) {
       const int row = fragment * fragment_tokens + 2 * index_in_quad() + token;
       if (row >= tokens || n >= work.n_end) continue;
-      const auto values = finish(sums, token);
-      Out* first = args.out.at<Out>(work.m + row, n);
-      if (Problem::layouts.aligned_out_rows && n + 1 < work.n_end) {
-        view_as<Vector<Out, 2>>(first) = values;
+      const Values values = finish(first, second, token);
+      Out* place = args.out.at<Out>(work.m + row, n / rows_per_column);
+      if constexpr (Problem::layouts.aligned_out_rows || rows_per_column == 2) {
+        view_as<Values>(place) = values;
       } else {
-        first[0] = values[0];
-        if (n + 1 < work.n_end) first[args.out.column_stride] = values[1];
+        place[0] = values[0];
+        if (n + 1 < work.n_end) place[args.out.column_stride] = values[1];
       }
     }
   }
 
  private:
   int n;
-  typename Problem::Bias bias[2];
+  typename Problem::Bias bias[halves][2];
 };
 
 }  // namespace ck_bquant

@@ -1,7 +1,8 @@
 // The Hopper pipeline: tensor copies, wgmma, and waves that either load or multiply.
 #pragma once
 
-#include "ck_bquant/gemm/hopper/producer.hpp"
+#include "ck_bquant/gemm/hopper/scale_producer.hpp"
+#include "ck_bquant/gemm/hopper/tile_producer.hpp"
 #include "ck_bquant/gemm/hopper/writers.hpp"
 
 namespace ck_bquant {
@@ -10,6 +11,7 @@ template <class Problem, Policy policy, class Scheduler, class Epilogue>
 class HopperPipeline {
   using Ring = hopper::Ring<Problem, policy>;
   using Loop = hopper::MainLoop<Problem, policy>;
+  using Result = hopper::WaveResult<Loop, Epilogue>;
   using Writer = conditional<(policy.split_k > 1), hopper::SplitWriter<Loop, policy, Epilogue>,
                              conditional<policy.staged_out, hopper::StagedWriter<Loop, policy, Epilogue>,
                                          hopper::DirectWriter<Loop, policy, Epilogue>>>;
@@ -31,12 +33,6 @@ class HopperPipeline {
   static CK_DEVICE void run(const Args& args) {
     Shared& shared = view_as<Shared>(arch::shared_memory());
     const int thread = arch::thread_index(), wave = arch::wave_index();
-    if (Scheduler(args.gemm).done()) {
-      arch::wait_for_previous_kernel();
-      arch::let_next_kernel_start();
-      arch::sleep(2500);
-      return;
-    }
     if (thread < policy.stages) shared.control.init(thread);
     if (thread < policy.waves) Writer::init(shared.writer_barriers[thread], thread);
     arch::publish_barriers();
@@ -44,27 +40,22 @@ class HopperPipeline {
     if constexpr (is_clustered) arch::sync_cluster();
 
     if (wave < policy.waves) {
-      if constexpr (moves_registers) arch::grow_registers<consumer_registers>();
+      if constexpr (moves_registers) arch::grow_registers<policy.multiplier_registers>();
       consume(args, shared, wave);
     } else {
-      if constexpr (moves_registers) arch::shrink_registers<producer_registers>();
-      const int first_scale_thread = threads - hopper::scale_waves * arch::wave_size;
+      if constexpr (moves_registers) arch::shrink_registers<policy.loader_registers>();
+      constexpr int first_scale_wave = policy.waves + hopper::group_waves - hopper::scale_waves;
       if (wave == policy.waves) {
-        if (arch::elect_lane())
-          hopper::TileProducer<Problem, policy, Scheduler>::run(args, shared.tiles, shared.control);
-      } else if (thread >= first_scale_thread) {
-        hopper::ScaleProducer<Problem, policy, Scheduler>::run(args.gemm, shared.control, thread - first_scale_thread);
+        hopper::TileProducer<Problem, policy, Scheduler>::run(args, shared.tiles, shared.control);
+      } else if (wave >= first_scale_wave) {
+        hopper::ScaleProducer<Problem, policy, Scheduler>::run(args.gemm, shared.control,
+                                                               thread - first_scale_wave * arch::wave_size);
       }
     }
   }
 
  private:
-  // All threads start with an equal share of the register file. The producers hand what they spare to the consumers.
-  static constexpr int groups = policy.waves / hopper::group_waves;
-  static constexpr int launch_registers = 65536 / (threads * blocks_per_sm) / 8 * 8;
-  static constexpr int producer_registers = launch_registers > 96 ? 56 : 48;
-  static constexpr int consumer_registers = (launch_registers * (groups + 1) - producer_registers) / groups / 8 * 8;
-  static constexpr bool moves_registers = consumer_registers > launch_registers&& consumer_registers < 256;
+  static constexpr bool moves_registers = policy.multiplier_registers != 0;
 
   static CK_DEVICE void consume(const Args& args, Shared& shared, int wave) {
     Loop loop(shared.tiles, shared.control, wave);
@@ -72,12 +63,12 @@ class HopperPipeline {
     arch::let_next_kernel_start();
     for (Scheduler scheduler(args.gemm); !scheduler.done(); scheduler.advance()) {
       const Work work = scheduler.work();
-      Epilogue epilogues[Loop::slabs];
+      Result result{};
       CK_UNROLL
-      for (int s = 0; s < Loop::slabs; ++s) epilogues[s] = {args.gemm, work, loop.even_row(s)};
-      typename Loop::Sums sums = {};
-      loop.accumulate(sums, work);
-      Writer::write(args, work, loop, sums, epilogues, shared.writer_buffer, shared.writer_barriers[wave], wave);
+      for (int unit = 0; unit < Result::units; ++unit)
+        result.epilogues[unit] = {args.gemm, work, loop.even_row(unit * Result::halves)};
+      loop.accumulate(result.sums, work);
+      Writer::write(args, work, loop, result, shared.writer_buffer, shared.writer_barriers[wave], wave);
     }
     Writer::finish();
   }

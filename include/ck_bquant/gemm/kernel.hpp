@@ -1,13 +1,14 @@
 // A kernel is Problem x Pipeline x Scheduler x Epilogue.
 #pragma once
 
-#include "ck_bquant/gemm/problem.hpp"
+#include "ck_bquant/gemm/epilogue.hpp"
+#include "ck_bquant/gemm/scheduler.hpp"
 
 namespace ck_bquant {
 
-// The scheduler says which tiles a block computes, the pipeline sums them, and the epilogue writes them.
+// The scheduler says which tiles a block computes, the pipeline sums them, and the epilogue finishes them.
 template <class Problem, Policy policy, template <class, Policy, class, class> class Pipeline,
-          template <Policy> class Scheduler, template <class, Policy> class Epilogue>
-using GemmKernel = Pipeline<Problem, policy, Scheduler<policy>, Epilogue<Problem, policy>>;
+          template <Policy, int> class Scheduler, class Epilogue = ActivationEpilogue<Problem, policy>>
+using GemmKernel = Pipeline<Problem, policy, Scheduler<policy, policy.tile.n / Epilogue::halves>, Epilogue>;
 
 }  // namespace ck_bquant

@@ -1,17 +1,51 @@
 // What a GEMM instance is built from: a Problem's types, a Policy's sizes, and the run-time arguments.
 #pragma once
 
+#include "ck_bquant/numeric/activation.hpp"
+#include "ck_bquant/quant/block_quantizer.hpp"
 #include "ck_bquant/tile/quantized.hpp"
 #include "ck_bquant/tile/tensor_view.hpp"
 
 namespace ck_bquant {
 
-// A Problem is a struct with the types A, B (a Quantized), Bias and Out, and `static constexpr Layouts layouts`.
+// A Problem is a struct with
+//   A           bf16, fp16, fp32, a Quantized of e4m3 or e5m2, or a QuantizedOnLoad
+//   B           a Quantized
+//   Bias, Out   bf16, fp16 or fp32
+//   OutQuant    void, or the Scheme by which Out values are quantized in turn
+//   layouts     a constexpr Layouts
+//   activation  a constexpr Activation
+
 // Scales and zeros are read through their strides, so their layout makes no instance of its own.
 struct Layouts {
   Layout a;
   Layout b;
-  bool aligned_out_rows = false;  // out is row-major, and its rows start on 16 bytes
+  bool aligned_out_rows = false;  // out is row-major, and its rows start and end on 16 bytes
+};
+
+// Dense in memory, and quantized by the kernel.
+template <class Dense, class SchemeType>
+struct QuantizedOnLoad {
+  using Scheme = SchemeType;
+};
+
+// Stored is the type of an element in memory, and scale_run() is as in Quantized.
+template <class A>
+struct TokenTraits {
+  using Stored = A;
+  static constexpr bool is_scaled = false;
+  static constexpr int scale_run(int tile_k) { return tile_k; }
+};
+template <class Element, Block block, class Scale>
+struct TokenTraits<Quantized<Element, block, Scale>> : Quantized<Element, block, Scale> {
+  using Stored = Element;
+  static constexpr bool is_scaled = true;
+};
+template <class Dense, class Scheme>
+struct TokenTraits<QuantizedOnLoad<Dense, Scheme>> {
+  using Stored = Dense;
+  static constexpr bool is_scaled = true;
+  static constexpr int scale_run(int) { return Scheme::block_size; }
 };
 
 struct TileShape {
@@ -25,21 +59,67 @@ struct Policy {
   int split_k = 1;          // blocks of a cluster that share one output tile
   int multicast = 1;        // blocks of a cluster, side by side along N, that share one load of A
   int blocks_per_sm = 1;    // bounds the registers
-  bool staged_out = false;  // out leaves through shared memory and a tensor copy
-  int widest_partial_sums = 32;
+  bool staged_out = false;  // out leaves through shared memory
+  int loader_registers = 0, multiplier_registers = 0;  // of each thread, where the two trade them; else 0
 };
 
-// ck_bquant/gpu/arguments.py mirrors this struct. Every view has K along its columns, except `out`.
+// From one group's matrix to the next, in elements.
+struct GroupStrides {
+  i64 b, scales, zeros, bias;
+};
+
+// ck_bquant/gpu/arguments.py mirrors this struct. The operands have K along their columns.
 struct GemmArgs {
-  TensorView a;       // [M, K]
-  TensorView b;       // [N, K], as bytes
-  TensorView scales;  // [N blocks, K blocks]
+  TensorView a;  // [M, K]
+  TensorView a_scales;
+  TensorView b;  // [N, K], as bytes
+  TensorView scales;
   TensorView zeros;
-  TensorView bias;  // [1, N], or null
-  TensorView out;   // [M, N]
-  int m, n, k;
+  TensorView bias;     // [1, N], or null
+  TensorView offsets;  // [1, groups]: the row of A at which each group ends
+  TensorView out;
+  TensorView out_scales;
+  GroupStrides group_strides;
+  int m, k;
+  int n;  // under an activation with two halves, the rows of B in each
+  int groups;
   int raster;      // tiles along M that run before the next tile along N
   int prefetch_k;  // how much of its weights a block asks L2 for while the previous kernel still runs
+};
+
+// Rows of A from m and rows of each half of B from n, short of the ends and within one tile, summed from k to k_end.
+struct Work {
+  static constexpr int no_group = -1;  // rows past the last group, for which k_end is 0
+
+  int m, m_end;
+  int n, n_end;
+  int k, k_end;
+  int group = 0;
+};
+
+// B as one piece of work sees it.
+template <class B>
+struct WorkWeights {
+  const GemmArgs& args;
+  const Work& work;
+
+  CK_DEVICE int first_row(int half) const { return work.n + half * args.n; }
+  CK_DEVICE int end_row(int half) const { return work.n_end + half * args.n; }
+
+  CK_DEVICE TensorView codes() const { return of_group<u8>(args.b, args.group_strides.b); }
+  CK_DEVICE TensorView scales() const { return of_group<typename B::Scale>(args.scales, args.group_strides.scales); }
+  CK_DEVICE TensorView zeros() const { return of_group<u8>(args.zeros, args.group_strides.zeros); }
+
+  CK_DEVICE ScaleCursor<B> scale_cursor(int half, int row, int k) const {
+    return {scales(), zeros(), {first_row(half) + row, k}, {end_row(half), work.k_end}};
+  }
+
+ private:
+  template <class T>
+  CK_DEVICE TensorView of_group(TensorView view, i64 stride) const {
+    view.data = static_cast<T*>(view.data) + work.group * stride;
+    return view;
+  }
 };
 
 }  // namespace ck_bquant

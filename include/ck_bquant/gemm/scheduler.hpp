@@ -1,4 +1,6 @@
-// Schedulers: which part of the problem each block computes.
+// Schedulers: which Work each block does. `width` is a tile's rows within one half of B.
+//
+// Whole waves use a scheduler together. If it `reads_memory`, it waits for the previous kernel when it is made.
 #pragma once
 
 #include "ck_bquant/gemm/problem.hpp"
@@ -6,22 +8,17 @@
 
 namespace ck_bquant {
 
-// Outputs from (m, n) on, short of m_end and n_end and within one tile, summed from k to k_end.
-struct Work {
-  int m, m_end;
-  int n, n_end;
-  int k, k_end;
-};
-
 // Each cluster takes every n-th tile. Tiles run down a band of `raster` tiles of M before they move along N, so that
 // the band of A stays in L2 while the weights stream past.
-template <Policy policy>
+template <Policy policy, int width>
 class PersistentScheduler {
  public:
+  static constexpr bool reads_memory = false;
+
   CK_DEVICE explicit PersistentScheduler(const GemmArgs& args)
       : args(args),
         m_tiles(ceil_div<u32>(args.m, policy.tile.m)),
-        n_tiles(ceil_div<u32>(args.n, policy.tile.n * policy.multicast)),
+        n_tiles(ceil_div<u32>(args.n, width * policy.multicast)),
         index(u32(arch::block_index()) / cluster) {}
 
   CK_DEVICE bool done() const { return index >= m_tiles * n_tiles; }
@@ -40,10 +37,11 @@ class PersistentScheduler {
     const u32 k_tiles = ceil_div<u32>(args.k, policy.tile.k), part = rank % policy.split_k;
     return {.m = int(m_tile * policy.tile.m),
             .m_end = args.m,
-            .n = int((n_tile * policy.multicast + rank % policy.multicast) * policy.tile.n),
+            .n = int((n_tile * policy.multicast + rank % policy.multicast) * width),
             .n_end = args.n,
             .k = int(k_tiles * part / policy.split_k * policy.tile.k),
-            .k_end = min<int>(args.k, k_tiles * (part + 1) / policy.split_k * policy.tile.k)};
+            .k_end =
+                policy.split_k == 1 ? args.k : min<int>(args.k, k_tiles * (part + 1) / policy.split_k * policy.tile.k)};
   }
 
  private:
@@ -55,10 +53,14 @@ class PersistentScheduler {
 
 // One piece of work for each block, with N dealt out evenly in slabs. The grid can then be a multiple of the
 // multiprocessor count, which keeps a dependent launch from piling its blocks onto the idle ones.
-template <Policy policy>
+template <Policy policy, int width>
 class BalancedScheduler {
  public:
+  static constexpr bool reads_memory = false;
+
   CK_DEVICE explicit BalancedScheduler(const GemmArgs& args) : args(args) {}
+
+  CK_DEVICE bool done() const { return false; }
 
   CK_DEVICE Work work() const {
     const u32 m_tiles = ceil_div<u32>(args.m, policy.tile.m), slabs = ceil_div<u32>(args.n, slab_rows);
@@ -75,6 +77,94 @@ class BalancedScheduler {
 
  private:
   const GemmArgs& args;
+};
+
+// Each block takes every n-th tile of the groups, in order; the rows past the last group count as one more.
+// Every wave finds its tiles in the offsets for itself, which saves a kernel that would list them.
+template <Policy policy, int width>
+class GroupedScheduler {
+ public:
+  static constexpr bool reads_memory = true;
+
+  CK_DEVICE explicit GroupedScheduler(const GemmArgs& args) : args(args), index(arch::block_index()) {
+    arch::wait_for_previous_kernel();
+    search();
+  }
+
+  CK_DEVICE bool done() const { return window > args.groups; }
+  CK_DEVICE Work work() const { return found; }
+  CK_DEVICE void advance() {
+    index += arch::block_count();
+    search();
+  }
+
+ private:
+  static_assert(policy.split_k == 1 && policy.multicast == 1);
+  static constexpr int groups_per_lane = 4;
+
+  // Clamped, so that no offset leads outside a buffer.
+  CK_DEVICE int end_of(int group) const {
+    if (group < 0) return 0;
+    return group < args.groups ? max(0, min(*args.offsets.at<const int>(0, group), args.m)) : args.m;
+  }
+
+  // Moves the window of groups on until it holds tile `index`, which counts from the window's start.
+  CK_DEVICE void search() {
+    const u32 n_tiles = ceil_div<u32>(args.n, width);
+    for (; !done(); window += groups_per_lane * arch::wave_size) {
+      const int first_group = window + groups_per_lane * arch::lane_index();
+      int ends[groups_per_lane + 1];
+      CK_UNROLL
+      for (int i = 0; i <= groups_per_lane; ++i) ends[i] = end_of(first_group + i - 1);
+      const auto tiles_of = [&](int i) { return m_tiles(ends[i], ends[i + 1]) * n_tiles; };
+      u32 lane_tiles = 0;
+      CK_UNROLL
+      for (int i = 0; i < groups_per_lane; ++i) lane_tiles += tiles_of(i);
+      if (const u32 window_tiles = arch::wave_sum(lane_tiles); index >= window_tiles) {
+        index -= window_tiles;
+        continue;
+      }
+
+      // One group of one lane holds the tile; in the others `rest` is too large, or has wrapped around.
+      u32 rest = index - sum_of_lower_lanes(lane_tiles), group = 0, begin = 0, end = 0, tile = 0;
+      CK_UNROLL
+      for (int i = 0; i < groups_per_lane; rest -= tiles_of(i++)) {
+        if (rest < tiles_of(i)) group = first_group + i, begin = ends[i], end = ends[i + 1], tile = rest;
+      }
+      return choose(arch::wave_sum(group), arch::wave_sum(begin), arch::wave_sum(end), arch::wave_sum(tile));
+    }
+  }
+
+  // Neighbouring blocks share their weights.
+  CK_DEVICE void choose(int group, int begin, int end, u32 tile) {
+    const u32 height = m_tiles(begin, end);
+    const bool is_past_the_last = group == args.groups;
+    found = {.m = int(begin + tile % height * policy.tile.m),
+             .m_end = end,
+             .n = int(tile / height * width),
+             .n_end = args.n,
+             .k = 0,
+             .k_end = is_past_the_last ? 0 : args.k,
+             .group = is_past_the_last ? Work::no_group : group};
+  }
+
+  static CK_DEVICE u32 m_tiles(int begin, int end) { return ceil_div<u32>(max(end - begin, 0), policy.tile.m); }
+
+  static CK_DEVICE u32 sum_of_lower_lanes(u32 value) {
+    u32 lower = 0;
+    CK_UNROLL
+    for (int mask = 1; mask < arch::wave_size; mask *= 2) {
+      const u32 other = arch::value_of_xor_lane(value, mask);
+      if (arch::lane_index() & mask) lower += other;
+      value += other;
+    }
+    return lower;
+  }
+
+  const GemmArgs& args;
+  u32 index;
+  int window = 0;
+  Work found;
 };
 
 }  // namespace ck_bquant

@@ -111,4 +111,28 @@ CK_DEVICE u32 decode_scaled_pair(u32 codes, u32 zero, float scale) {
   }
 }
 
+// The FP8 type that holds Element's values exactly, and what its reading must be multiplied by.
+template <class Element>
+using Fp8Of = conditional<Element::bits == 8, Element, e4m3>;
+template <class Element>
+inline constexpr float fp8_factor = Element::bits == 8    ? 1
+                                    : Element::is_integer ? 512
+                                                          : 64;
+
+// Four codes, each at the low end of a byte, as Fp8Of<Element>.
+template <class Element>
+CK_DEVICE u32 decode_quad(u32 codes, u32 zero) {
+  constexpr u32 each_byte = 0x01010101;
+  if constexpr (Element::bits == 8) {
+    return codes;
+  } else if constexpr (Element::is_integer) {
+    // e4m3's codes from 0 to 16 are evenly spaced, so the magnitude needs no table.
+    codes &= 15 * each_byte;
+    const u32 is_below_zero = (0x7f + zero) * each_byte - codes;
+    return arch::mask_and_set(is_below_zero, 0x80 * each_byte, arch::byte_distances(codes, zero * each_byte));
+  } else {
+    return arch::mask_and_set(codes << 2, (7 << 2) * each_byte, codes << 4 & 0x80 * each_byte);
+  }
+}
+
 }  // namespace ck_bquant

@@ -30,6 +30,13 @@ CK_DEVICE void add_scaled(SumFragment& total, const SumFragment& part, float eve
   for (int e = 0; e < 4; ++e) total[e] += part[e] * (e < 2 ? even_row : odd_row);
 }
 
+// The same with a scale for each token too. The two scales meet first, as either may be extreme without the other.
+CK_DEVICE void add_scaled(SumFragment& total, const SumFragment& part, float even_row, float odd_row,
+                          Vector<float, 2> tokens) {
+  CK_UNROLL
+  for (int e = 0; e < 4; ++e) total[e] += part[e] * ((e < 2 ? even_row : odd_row) * tokens[e % 2]);
+}
+
 CK_DEVICE void add(SumFragment& total, const SumFragment& part) { add_scaled(total, part, 1, 1); }
 
 }  // namespace ck_bquant

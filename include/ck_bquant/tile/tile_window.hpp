@@ -20,6 +20,8 @@ class TileWindow {
   static_assert(chunks_per_row % arch::wave_size == 0 || arch::wave_size % chunks_per_row == 0);
 
  public:
+  TileWindow() = default;
+
   CK_DEVICE TileWindow(const ByteMatrix& matrix, int first_tile)
       : source(matrix.first + lane_row() * matrix.pitch + lane_chunk() * 16),
         pitch(matrix.pitch),

@@ -24,10 +24,10 @@ const MapFields& fields_for_box(const arch::TensorMap& map, int x) {
   return fields;
 }
 
-Box checked_box(const void* shared, const arch::TensorMap& map, int x, int y) {
+Box checked_box(const void* shared, const arch::TensorMap& map, int x, int y, int z = 0) {
   const MapFields& fields = fields_for_box(map, x);
   self->block->copied_global_memory = true;
-  return {&fields, x, y, checked_address("tensor copy", shared, fields.box_bytes(), 128)};
+  return {&fields, x, y, z, checked_address("tensor copy", shared, fields.box_bytes(), 128)};
 }
 
 // Calls visit(shared, global, bytes) for each 16-byte piece of a box, of which `bytes` lie inside the tensor.
@@ -38,9 +38,10 @@ void for_each_piece(const Block& block, const Box& box, Visit visit) {
   for (int offset = 0; offset < map.box_bytes(); offset += piece_bytes) {
     const i64 row = i64(box.y) + offset / row_bytes;
     const i64 byte = box.x * map.element_bytes + offset % row_bytes;
-    const bool outside = row < 0 || row >= map.height || byte < 0;
+    const bool outside = row < 0 || row >= map.height || byte < 0 || box.z < 0 || box.z >= map.matrices;
     const int bytes = outside ? 0 : std::clamp<i64>(map.width * map.element_bytes - byte, 0, piece_bytes);
-    visit(block.shared + swizzled(box.address + offset, map.swizzle), map.base + row * map.pitch + byte, bytes);
+    visit(block.shared + swizzled(box.address + offset, map.swizzle),
+          map.base + box.z * map.matrix_pitch + row * map.pitch + byte, bytes);
   }
 }
 
@@ -133,8 +134,8 @@ void send_to_peer(void* shared, const Vector<float, 4>& v, Barrier& barrier, int
 void prefetch_map(const TensorMap& map) { fields_of(map); }
 void prefetch_box(const TensorMap& map, int x, int) { fields_for_box(map, x); }
 
-void load_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier) {
-  start_transfer(*self->block, barrier, checked_box(shared, map, x, y));
+void load_box(void* shared, const TensorMap& map, int x, int y, int z, Barrier& barrier) {
+  start_transfer(*self->block, barrier, checked_box(shared, map, x, y, z));
 }
 
 void multicast_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier, u16 ranks) {

@@ -55,13 +55,14 @@ struct MapFields {
   u8* base;
   i64 width, height, pitch;
   i64 element_bytes, box_width, box_height, swizzle;
+  i64 matrices, matrix_pitch;
 
   int box_bytes() const { return box_width * box_height * element_bytes; }
 };
 
 struct Box {
   const MapFields* map;
-  int x, y;
+  int x, y, z;
   u32 address;
 };
 

@@ -7,29 +7,38 @@
 namespace ck_bquant::model {
 namespace {
 
-// One step of a wave: 16 x 16 of A, and 16 x 8 of B. tf32 fills only half of K, and leaves the rest zero.
-using MatrixA = float[16][16];
-using MatrixB = float[16][8];
+// One step of a wave: 16 rows of A and 8 columns of B, over 32 bytes of K.
+using MatrixA = float[16][32];
+using MatrixB = float[32][8];
+
+int bytes_of(Operand type) {
+  return type == Operand::tf32 ? 4 : type == Operand::e4m3 || type == Operand::e5m2 ? 1 : 2;
+}
 
 template <class T>
 T& operands_of(Lane& lane) {
   return *static_cast<T*>(lane.operands);
 }
 
-float half_value(Operand type, u16 code) {
+// The value in the low bits of `bits`.
+float value_of(Operand type, u32 bits) {
   static const auto fp16_values = [] {
     std::array<float, 1 << 16> values;
     for (u32 i = 0; i < values.size(); ++i) values[i] = to_float(fp16{u16(i)});
     return values;
   }();
-  return type == Operand::bf16 ? to_float(bf16{code}) : fp16_values[code];
+  if (type == Operand::tf32) return bit_cast<float>(bits & 0xffffe000);
+  if (type == Operand::e4m3) return to_float(e4m3{u8(bits)});
+  if (type == Operand::e5m2) return to_float(e5m2{u8(bits)});
+  return type == Operand::bf16 ? to_float(bf16{u16(bits)}) : fp16_values[u16(bits)];
 }
 
 // Calls store(k, value) for what a lane's register holds in the first or second half of K.
 template <class Store>
 void unpack_register(Operand type, u32 bits, int lane, int half, Store store) {
-  if (type == Operand::tf32) return store(4 * half + lane % 4, bit_cast<float>(bits & 0xffffe000));
-  for (int i = 0; i < 2; ++i) store(8 * half + 2 * (lane % 4) + i, half_value(type, bits >> 16 * i));
+  const int size = bytes_of(type);
+  for (int byte = 0; byte < 4; byte += size)
+    store((16 * half + 4 * (lane % 4) + byte) / size, value_of(type, bits >> 8 * byte));
 }
 
 void gather_a(Operand type, const Vector<u32, 4>& fragment, int lane, MatrixA& a) {
@@ -40,11 +49,11 @@ void gather_a(Operand type, const Vector<u32, 4>& fragment, int lane, MatrixA& a
 
 // Adds a x b to the accumulators that sums_of(lane) returns.
 template <class SumsOf>
-void multiply(const MatrixA& a, const MatrixB& b, SumsOf sums_of) {
+void multiply(Operand type, const MatrixA& a, const MatrixB& b, SumsOf sums_of) {
   using Floats = float __attribute__((vector_size(16), aligned(4)));
   for (int row = 0; row < 16; ++row) {
     Floats product[2] = {};
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < 32 / bytes_of(type); ++k) {
       product[0] += a[row][k] * *reinterpret_cast<const Floats*>(b[k]);
       product[1] += a[row][k] * *reinterpret_cast<const Floats*>(b[k] + 4);
     }
@@ -90,10 +99,11 @@ void execute_mma(Wave& wave) {
       unpack_register(mma.type, mma.b[half], lane, half, [&](int k, float value) { b[k][lane / 4] = value; });
     }
   }
-  multiply(a, b, [&](int lane) -> auto& { return *operands_of<Mma>(wave.lanes[lane]).d; });
+  multiply(operands_of<Mma>(wave.lanes[0]).type, a, b,
+           [&](int lane) -> auto& { return *operands_of<Mma>(wave.lanes[lane]).d; });
 }
 
-// A matrix of 16-bit values in shared memory, in the ISA's canonical layouts.
+// A matrix in shared memory, in the ISA's canonical layouts. Here k counts pairs of bytes, whatever the type.
 class Descriptor {
  public:
   explicit Descriptor(u64 bits)
@@ -132,8 +142,11 @@ void gather_b(const Wgmma& wgmma, const Descriptor& descriptor, int first_column
     const int k = k_major ? piece / 8 * 8 : piece, column = k_major ? piece % 8 : 0;
     const u32 address = descriptor.piece_address(k, first_column + column, k_major);
     check_shared_range("wgmma", address, 16, 16);
-    const auto& codes = view_as<Vector<u16, 8>>(self->block->shared + address);
-    for (int i = 0; i < 8; ++i) (k_major ? b[k + i][column] : b[k][i]) = half_value(wgmma.type, codes[i]);
+    const auto& words = view_as<Vector<u32, 4>>(self->block->shared + address);
+    for (int byte = 0, size = bytes_of(wgmma.b_type); byte < 16; byte += size) {
+      (k_major ? b[(2 * k + byte) / size][column] : b[k][byte / size]) =
+          value_of(wgmma.b_type, words[byte / 4] >> byte % 4 * 8);
+    }
   }
 }
 
@@ -153,7 +166,7 @@ void execute_wgmmas(Wave& wave) {
     for (int lane = 0; lane < wave_size; ++lane) {
       const Wgmma& own = queue(lane)[i];
       if (signature(own) != signature(first)) fail("the lanes of a wave disagree on a wgmma's operands");
-      gather_a(own.type, own.a, lane, a);
+      gather_a(own.a_type, own.a, lane, a);
       sums[lane] = own.d;
       if (!own.accumulate) std::memset(own.d, 0, own.columns / 8 * sizeof(*own.d));
     }
@@ -161,7 +174,7 @@ void execute_wgmmas(Wave& wave) {
     for (int tile = 0; tile < first.columns / 8; ++tile) {
       MatrixB b;
       gather_b(first, descriptor, 8 * tile, b);
-      multiply(a, b, [&](int lane) -> auto& { return sums[lane][tile]; });
+      multiply(first.a_type, a, b, [&](int lane) -> auto& { return sums[lane][tile]; });
     }
   }
 }

@@ -27,10 +27,12 @@ struct Grid {
 
 const char* run(const Grid& grid, int kernel_threads, int kernel_argument_bytes, void (*kernel)(const void*));
 
-enum class Operand { bf16, fp16, tf32 };
+enum class Operand { bf16, fp16, tf32, e4m3, e5m2 };
 template <class T>
 inline constexpr Operand operand_of = is_same<T, bf16>   ? Operand::bf16
                                       : is_same<T, fp16> ? Operand::fp16
+                                      : is_same<T, e4m3> ? Operand::e4m3
+                                      : is_same<T, e5m2> ? Operand::e5m2
                                                          : Operand::tf32;
 
 void wait_for_copies(int pending_groups);

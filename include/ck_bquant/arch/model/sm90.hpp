@@ -7,7 +7,7 @@ namespace ck_bquant::model {
 
 // One lane's part of a wgmma instruction.
 struct Wgmma {
-  Operand type;
+  Operand a_type, b_type;
   int columns;
   bool transpose_b;
   bool accumulate;
@@ -32,7 +32,6 @@ int cluster_rank();
 void sync_cluster();
 void sync_group(int id, int threads);
 bool elect_lane();
-inline void sleep(int) {}
 
 template <int count>
 void shrink_registers() {
@@ -60,7 +59,7 @@ inline void publish_barriers() {}
 void send_to_peer(void* shared, const Vector<float, 4>& v, Barrier& barrier, int rank);
 
 void prefetch_map(const TensorMap& map);
-void load_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier);
+void load_box(void* shared, const TensorMap& map, int x, int y, int z, Barrier& barrier);
 void multicast_box(void* shared, const TensorMap& map, int x, int y, Barrier& barrier, u16 ranks);
 void prefetch_box(const TensorMap& map, int x, int y);
 void publish_to_copy_engine();
@@ -75,11 +74,11 @@ void wait_for_wgmmas() {
   model::wait_for_wgmmas(pending_groups);
 }
 
-template <class T, int columns, bool transpose_b>
-void wgmma(Vector<float, 4> (&d)[columns / 8], const Vector<u32, 4>& a, u64 b, bool accumulate) {
-  static_assert(is_same<T, bf16> || is_same<T, fp16>);
+template <class A, class B, int columns, bool transpose_b>
+void wgmma(Vector<float, 4>* d, const Vector<u32, 4>& a, u64 b, bool accumulate) {
+  static_assert(A::bits == 16 ? is_same<A, B> : B::bits == 8 && !transpose_b);
   static_assert(columns == 8 || (columns % 16 == 0 && columns <= 256));
-  model::start_wgmma({model::operand_of<T>, columns, transpose_b, accumulate, b, d, a});
+  model::start_wgmma({model::operand_of<A>, model::operand_of<B>, columns, transpose_b, accumulate, b, d, a});
 }
 
 }  // namespace ck_bquant::arch

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "ck_bquant/gemm/hopper/ring.hpp"
+#include "ck_bquant/tile/fp8_weight_reader.hpp"
 
 namespace ck_bquant::hopper {
 
-// Where a block's scale enters the product.
+// Where B's scales enter the product.
 enum class Scaling {
-  weights,       // needs no second set of sums, so the widest tiles fit; only bf16 has the range for it
-  partial_sums,  // after each run of K
+  partial_sums,  // after each run of K, which is exact
+  weights,       // cheaper for a wide tile, and needs no second set of sums; only bf16 has the range for it
   final_sums,    // the block spans K
 };
 
@@ -16,129 +17,195 @@ template <class Problem, Policy policy>
 class MainLoop {
   static constexpr TileShape tile = policy.tile;
   using Ring = hopper::Ring<Problem, policy>;
-  using Weights = typename Ring::Weights;
+  using Scales = typename Ring::Scales;
   using TokenTile = typename Ring::TokenTile;
-  using A = typename Problem::A;
+  using Token = typename Ring::Token;
   using B = typename Problem::B;
-
-  static constexpr Scaling scaling = B::block.k == whole_axis                                  ? Scaling::final_sums
-                                     : is_same<A, bf16> && tile.m > policy.widest_partial_sums ? Scaling::weights
-                                                                                               : Scaling::partial_sums;
-  // Two or more chunks to a stage let the two chunks in flight keep their own registers.
-  static constexpr int chunk_k = min(min(tile.k / 2, 64), scaling == Scaling::partial_sums ? Ring::scale_k : 64);
-  static constexpr int chunk_steps = chunk_k / step_k;
+  using Element = typename B::Element;
+  using Fp8Reader = Fp8WeightReader<Element, Problem::layouts.b, Ring::half_rows, tile.k>;
+  static constexpr int halves = Ring::halves;
 
  public:
+  // A wave's slabs alternate between the halves of B.
   static constexpr int slabs = tile.n / slab_rows / policy.waves;
   static constexpr int fragments = tile.m / fragment_tokens;
   using Sums = SumFragment[slabs][fragments];
 
-  CK_DEVICE MainLoop(const typename Ring::Tiles& tiles, typename Ring::Control& control, int wave)
-      : tiles(tiles), control(control), first_slab(wave * slabs) {}
+ private:
+  // Scaling sums costs a multiply for each token, and scaling weights a fixed number for each of K.
+  static constexpr bool is_wide = 2 * tile.m > Ring::scale_k;
+  static constexpr Scaling scaling = Ring::is_fp8                      ? Scaling::partial_sums
+                                     : B::block.k == whole_axis        ? Scaling::final_sums
+                                     : is_same<Token, bf16> && is_wide ? Scaling::weights
+                                                                       : Scaling::partial_sums;
+  static constexpr bool has_partial_sums = scaling == Scaling::partial_sums;
 
-  CK_DEVICE int even_row(int slab) const { return Weights::even_row(first_slab + slab); }
+  // Partial sums get 64 registers. A larger tile goes through each run in passes: by slab, and then by part of M.
+  static constexpr bool has_passes = has_partial_sums && slabs * tile.m > 128;
+  static constexpr int pass_slabs = has_passes ? 1 : slabs;
+  static constexpr int parts = has_passes && tile.m > 128 ? 2 : 1;
+  static constexpr int pass_fragments = fragments / parts;
+  static constexpr int passes = slabs / pass_slabs * parts;
+  using PassSums = SumFragment[pass_slabs][pass_fragments];
+
+  static constexpr int run_k = has_partial_sums ? Ring::scale_k : tile.k;
+  static constexpr int runs = tile.k / run_k;
+  static constexpr int step = 32 / sizeof(Token);
+  // Two or more chunks to a stage let the two chunks in flight keep their own registers.
+  static constexpr int chunk_k = min(min(tile.k / 2, 64), run_k);
+  static constexpr int chunks = run_k / chunk_k;
+  using Chunk = WeightFragment[pass_slabs][chunk_k / step];
+
+ public:
+  CK_DEVICE MainLoop(const typename Ring::Tiles& tiles, typename Ring::Control& control, int wave)
+      : tiles(tiles), control(control), first_slab(wave * (slabs / halves)) {}
+
+  // Within the slab's half.
+  CK_DEVICE int even_row(int slab) const { return Ring::Weights::even_row(first_slab + slab / halves); }
 
   // `sums` starts at zero.
   CK_DEVICE void accumulate(Sums& sums, const Work& work) {
-    Sums partial = {};
-    Sums& products = scaling == Scaling::weights ? sums : partial;
-    typename Ring::RowPairScales pending[slabs] = {};
+    if (work.k >= work.k_end) return;
+    PassSums partial;
+    PassSums& products = products_in(sums, partial);
     u32 previous_slot = 0;
 
-    for (int k = work.k; k < work.k_end; k += tile.k) {
+    for (int k = work.k; k < work.k_end; k += tile.k, previous_slot = cursor.slot, cursor.advance()) {
       control.wait_until_full(cursor);
+      Chunk weights[chunks];
       CK_UNROLL
-      for (int chunk = 0; chunk < tile.k; chunk += chunk_k) {
-        WeightFragment weights[slabs][chunk_steps];
-        CK_UNROLL
-        for (int s = 0; s < slabs; ++s) decode(weights[s], s, chunk);
+      for (int i = 0; i < runs * passes * chunks; ++i) {
+        const int job = i / chunks, pass = job % passes, chunk = i % chunks;
+        const int chunk_start = job / passes * run_k + chunk * chunk_k;
+        if (pass % parts == 0) decode(weights[chunk], pass / parts, chunk_start);
 
-        const bool starts_run = chunk % Ring::scale_k == 0;
-        const bool restarts_sums = starts_run && scaling == Scaling::partial_sums;
-        if (restarts_sums) finish_run(sums, partial, pending);
-        CK_UNROLL
-        for (int s = 0; s < slabs && starts_run; ++s) pending[s] = scales(s, chunk);
+        const bool restarts = has_partial_sums && chunk == 0;
+        if (restarts) wait_for(products);
+        if (restarts && job > 0) promote(sums, partial, cursor.slot, job - 1);
+        if (restarts && job == 0 && k != work.k) promote(sums, partial, previous_slot, runs * passes - 1);
 
-        multiply(products, weights, chunk, restarts_sums);
-        arch::wait_for_wgmmas<1>();
-        if (chunk == 0 && k != work.k) control.release(previous_slot);
+        multiply(products, weights[chunk], pass % parts, chunk_start, restarts);
+        if (chunks > 1 || !has_partial_sums) arch::wait_for_wgmmas<1>();
+        if (i == 0 && k != work.k) control.release(previous_slot);
       }
-      previous_slot = cursor.slot;
-      cursor.advance();
     }
 
-    if constexpr (scaling == Scaling::weights) {
-      wait_for(sums);
-    } else {
-      finish_run(sums, partial, pending);
-    }
-    if (work.k < work.k_end) control.release(previous_slot);
+    wait_for(products);
+    if constexpr (has_partial_sums) promote(sums, partial, previous_slot, runs * passes - 1);
+    finish(sums, control.scales[previous_slot][0]);
+    control.release(previous_slot);
   }
 
  private:
-  CK_DEVICE typename Ring::RowPairScales scales(int slab, int k) const {
-    return control.scales[cursor.slot][k / Ring::scale_k][even_row(slab) / 2];
+  static CK_DEVICE PassSums& products_in(Sums& sums, PassSums& partial) {
+    if constexpr (has_partial_sums) {
+      return partial;
+    } else {
+      return sums;
+    }
   }
 
-  CK_DEVICE void decode(WeightFragment (&weights)[chunk_steps], int slab, int chunk) const {
-    Weights::load(weights, tiles.weights[cursor.slot], first_slab + slab, chunk / step_k);
-    typename Ring::RowPairScales blocks;
+  CK_DEVICE u32 tile_row(int slab) const { return slab % halves * Ring::half_rows + even_row(slab); }
+
+  CK_DEVICE void decode(Chunk& weights, int pass_slab, int k) const {
     CK_UNROLL
-    for (int step = 0; step < chunk_steps; ++step) {
-      if (step * step_k % Ring::scale_k == 0) blocks = scales(slab, chunk + step * step_k);
+    for (int s = 0; s < pass_slabs; ++s) {
+      const int slab = pass_slab + s;
+      using Reader = conditional<Ring::is_fp8, Fp8Reader, typename Ring::Weights>;
+      Reader::load(weights[s], tiles.weights[cursor.slot][slab % halves], first_slab + slab / halves, k / step);
       CK_UNROLL
-      for (int r = 0; r < 4; ++r) {
-        u32& pair = weights[step][r];
-        if constexpr (scaling == Scaling::weights) {
-          pair =
-              decode_scaled_pair<typename B::Element, typename B::Scale>(pair, blocks[r % 2].zero, blocks[r % 2].scale);
-        } else {
-          pair = decode_pair<A, typename B::Element>(pair, blocks[r % 2].zero);
-        }
+      for (int i = 0; i < chunk_k / step * 4; ++i) {
+        Scales& scales = control.scales[cursor.slot][(k + i / 4 * step) / Ring::scale_k];
+        const auto block = Ring::has_bands ? typename Scales::Row{} : scales.row_pair(tile_row(slab))[i % 2];
+        weights[s][i / 4][i % 4] = decoded(weights[s][i / 4][i % 4], block);
       }
     }
   }
 
-  CK_DEVICE void multiply(Sums& sums, WeightFragment (&weights)[slabs][chunk_steps], int chunk, bool restart) const {
+  static CK_DEVICE u32 decoded(u32 codes, const typename Scales::Row& block) {
+    if constexpr (Ring::is_fp8) {
+      return decode_quad<Element>(codes, block.zero);
+    } else if constexpr (scaling == Scaling::weights) {
+      return decode_scaled_pair<Element, typename B::Scale>(codes, block.zero, block.scale);
+    } else {
+      return decode_pair<Token, Element>(codes, block.zero);
+    }
+  }
+
+  CK_DEVICE void multiply(PassSums& sums, Chunk& weights, int part, int k, bool restart) const {
+    using Weight = conditional<Ring::is_fp8, Fp8Of<Element>, Token>;
+    constexpr int steps = chunk_k / step, tokens = pass_fragments * fragment_tokens;
     CK_UNROLL
-    for (int i = 0; i < slabs * chunk_steps * 4; ++i)
-      arch::pin(weights[i / 4 / chunk_steps][i / 4 % chunk_steps][i % 4]);
+    for (int i = 0; i < pass_slabs * steps * 4; ++i) arch::pin(weights[i / 4 / steps][i / 4 % steps][i % 4]);
     arch::begin_wgmmas();
     CK_UNROLL
-    for (int step = 0; step < chunk_steps; ++step) {
-      const u64 tokens = token_descriptor(chunk + step * step_k);
-      CK_UNROLL
-      for (int s = 0; s < slabs; ++s) {
-        arch::wgmma<A, tile.m, Ring::tokens_across_k>(sums[s], weights[s][step], tokens, !restart || step > 0);
-      }
+    for (int i = 0; i < steps * pass_slabs; ++i) {
+      const int at = i / pass_slabs, s = i % pass_slabs;
+      arch::wgmma<Weight, Token, tokens, Ring::tokens_across_k>(
+          sums[s], weights[s][at], token_descriptor(part * tokens, k + at * step), !restart || at > 0);
     }
     arch::commit_wgmmas();
   }
 
   // PTX's matrix descriptor for one step of the stage's tokens. Its fields count 16 bytes.
-  CK_DEVICE u64 token_descriptor(int k) const {
+  CK_DEVICE u64 token_descriptor(int token, int k) const {
     constexpr u32 width = TokenTile::panel_width;
     constexpr u32 swizzle_mode = width == 128 ? 1 : width == 64 ? 2 : 3;
     constexpr u32 next_panel = TokenTile::rows * width / 16, next_eight_rows = 8 * width / 16;
-    const u32 offset = Ring::tokens_across_k ? TokenTile::offset(k, 0) : TokenTile::offset(0, k * sizeof(A));
+    const u32 offset = Ring::tokens_across_k ? TokenTile::offset(k, token * sizeof(Token))
+                                             : TokenTile::offset(token, k * sizeof(Token));
     // In a cluster the address's upper bits hold the block's rank.
     const u32 first = arch::shared_address(tiles.tokens) / 16 % (1 << 14) | next_panel << 16;
     return u64(swizzle_mode << 30 | next_eight_rows) << 32 |
            (first + cursor.slot * (TokenTile::bytes / 16) + offset / 16);
   }
 
-  static CK_DEVICE void wait_for(Sums& sums) {
+  static CK_DEVICE void wait_for(PassSums& sums) {
     arch::wait_for_wgmmas<0>();
     CK_UNROLL
-    for (int i = 0; i < slabs * fragments * 4; ++i) arch::pin(sums[i / 4 / fragments][i / 4 % fragments][i % 4]);
+    for (int i = 0; i < pass_slabs * pass_fragments * 4; ++i)
+      arch::pin(sums[i / 4 / pass_fragments][i / 4 % pass_fragments][i % 4]);
   }
 
-  static CK_DEVICE void finish_run(Sums& sums, Sums& partial, const typename Ring::RowPairScales (&blocks)[slabs]) {
-    wait_for(partial);
+  static CK_DEVICE bool has_odd_row_first() { return Ring::is_fp8 && Fp8Reader::has_odd_row_first(); }
+
+  // Adds the scaled sums of a stage's `job`-th pass.
+  CK_DEVICE void promote(Sums& sums, const PassSums& partial, u32 slot, int job) const {
+    Scales& scales = control.scales[slot][job / passes];
+    CK_UNROLL
+    for (int i = 0; i < pass_slabs * pass_fragments; ++i) {
+      const int s = i / pass_fragments, slab = job % passes / parts + s;
+      const int fragment = job % parts * pass_fragments + i % pass_fragments;
+      SumFragment& total = sums[slab][fragment];
+      const SumFragment& part = partial[s][i % pass_fragments];
+      if constexpr (Ring::has_bands) {
+        add_scaled(total, part, 1, 1, scales.token_pair(tile_row(slab) / Ring::band_rows, fragment));
+      } else {
+        const auto rows = scales.row_pair(tile_row(slab));
+        const float first = has_odd_row_first() ? rows[1].scale : rows[0].scale;
+        const float second = has_odd_row_first() ? rows[0].scale : rows[1].scale;
+        if constexpr (Ring::token_scaling == TokenScaling::with_rows) {
+          add_scaled(total, part, first, second, scales.token_pair(0, fragment));
+        } else {
+          add_scaled(total, part, first, second);
+        }
+      }
+    }
+  }
+
+  // Puts the rows in order, and applies the scales that span K.
+  CK_DEVICE void finish(Sums& sums, Scales& scales) const {
     CK_UNROLL
     for (int i = 0; i < slabs * fragments; ++i) {
-      const int s = i / fragments, f = i % fragments;
-      add_scaled(sums[s][f], partial[s][f], blocks[s][0].scale, blocks[s][1].scale);
+      const int slab = i / fragments, fragment = i % fragments;
+      const SumFragment before = sums[slab][fragment];
+      CK_UNROLL
+      for (int e = 0; e < 4; ++e) {
+        float& sum = sums[slab][fragment][e];
+        sum = has_odd_row_first() ? before[e ^ 2] : before[e];
+        if constexpr (scaling == Scaling::final_sums) sum *= scales.row_pair(tile_row(slab))[e / 2].scale;
+        if constexpr (Ring::token_scaling == TokenScaling::at_the_end) sum *= scales.token_pair(0, fragment)[e % 2];
+      }
     }
   }
 

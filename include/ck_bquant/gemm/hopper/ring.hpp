@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ck_bquant/arch/hopper.hpp"
-#include "ck_bquant/gemm/scheduler.hpp"
+#include "ck_bquant/gemm/problem.hpp"
 #include "ck_bquant/tile/weight_tile.hpp"
 
 namespace ck_bquant::hopper {
@@ -11,10 +11,21 @@ inline constexpr int group_waves = 4;  // that issue a wgmma together
 inline constexpr int group_threads = group_waves * arch::wave_size;
 inline constexpr int scale_waves = 2;
 
-// ck_bquant/gpu/arguments.py mirrors this struct. A map's box is one panel of its SharedTile.
+// The FP8 instruction keeps about 13 bits of a sum, so sums move to fp32 at least this often.
+inline constexpr int longest_fp8_run = 128;
+
+// ck_bquant/gpu/instance.py builds this struct. A map's box is one panel of its SharedTile.
 struct Args {
   arch::TensorMap a_map, b_map, out_map;
   GemmArgs gemm;
+};
+
+// What the consumers multiply each run's sums by, when A is FP8.
+enum class TokenScaling {
+  none,       // A has no scales
+  with_rows,  // a token's scale times a row's
+  alone,      // B has one scale for each band of rows, which the producer has put into the tokens' scales
+  at_the_end  // a token has one scale for all of K, so runs need only the rows'
 };
 
 template <class Problem, Policy policy>
@@ -22,14 +33,54 @@ struct Ring {
   static constexpr TileShape tile = policy.tile;
   using A = typename Problem::A;
   using B = typename Problem::B;
-  static constexpr bool tokens_across_k = Problem::layouts.a == Layout::across_k;
-  using TokenTile =
-      conditional<tokens_across_k, SharedTile<tile.k, tile.m * sizeof(A)>, SharedTile<tile.m, tile.k * sizeof(A)>>;
-  using Weights = WeightTile<typename B::Element, Problem::layouts.b, tile.n, tile.k>;
-  using RowPairScales = Vector<BlockScale<B::has_zeros>, 2>;
+  using Token = typename TokenTraits<A>::Stored;
+  static constexpr bool is_fp8 = TokenTraits<A>::is_scaled;
+  static constexpr int halves = halves_of(Problem::activation);
+  static constexpr int half_rows = tile.n / halves;
 
-  static constexpr int scale_k = B::scale_run(tile.k);
+  static constexpr bool tokens_across_k = Problem::layouts.a == Layout::across_k;
+  using TokenTile = conditional<tokens_across_k, SharedTile<tile.k, tile.m * sizeof(Token)>,
+                                SharedTile<tile.m, tile.k * sizeof(Token)>>;
+  using Weights = WeightTile<typename B::Element, Problem::layouts.b, half_rows, tile.k>;
+
+  static constexpr int scale_k =
+      B::scale_run(TokenTraits<A>::scale_run(is_fp8 ? min(tile.k, longest_fp8_run) : tile.k));
   static constexpr int scale_runs = tile.k / scale_k;
+
+  static constexpr int band_rows = gcd(gcd(half_rows, 128), B::block.n);
+  static constexpr TokenScaling token_scaling = [] {
+    if constexpr (!is_fp8) {
+      return TokenScaling::none;
+    } else if (A::block.k == whole_axis) {
+      return TokenScaling::at_the_end;
+    } else {
+      return band_rows >= 64 && !B::has_zeros ? TokenScaling::alone : TokenScaling::with_rows;
+    }
+  }();
+  static constexpr bool has_bands = token_scaling == TokenScaling::alone;
+  static constexpr int scaled_rows = has_bands ? 0 : tile.n;
+  static constexpr int bands = has_bands ? tile.n / band_rows : is_fp8;
+
+  // One run of K. Rows count through the first half of B and then the second.
+  struct Scales {
+    using Row = BlockScale<B::has_zeros>;
+    static constexpr int row_bytes = scaled_rows * sizeof(Row);
+    static constexpr int padded_tokens = max(tile.m, 16);
+    alignas(16) u8 bytes[row_bytes + bands * padded_tokens * sizeof(float)];
+
+    CK_DEVICE Row& row(u32 index) { return reinterpret_cast<Row*>(bytes)[index]; }
+    CK_DEVICE Vector<Row, 2> row_pair(u32 even_row) { return view_as<Vector<Row, 2>>(&row(even_row)); }
+
+    // A lane's tokens of two fragments lie side by side, for one load.
+    CK_DEVICE float& token(u32 band, u32 index) {
+      const u32 place = index / 16 * 16 + index % 8 / 2 * 4 + index / 8 % 2 * 2 + index % 2;
+      return reinterpret_cast<float*>(bytes + row_bytes)[band * padded_tokens + place];
+    }
+    CK_DEVICE Vector<float, 2> token_pair(u32 band, int fragment) {
+      const auto both = view_as<Vector<float, 4>>(&token(band, fragment / 2 * 16) + 4 * index_in_quad());
+      return {both[fragment % 2 * 2], both[fragment % 2 * 2 + 1]};
+    }
+  };
 
   // A place in the endless sequence of stages.
   struct Cursor {
@@ -43,12 +94,12 @@ struct Ring {
   // The tiles come first: their swizzle follows address bits, so they start on 1024 bytes.
   struct Tiles {
     u8 tokens[policy.stages][TokenTile::bytes];
-    u8 weights[policy.stages][Weights::Tile::bytes];
+    u8 weights[policy.stages][halves][Weights::Tile::bytes];
   };
   static_assert(TokenTile::bytes % 1024 == 0 && Weights::Tile::bytes % 1024 == 0);
 
   struct Control {
-    RowPairScales scales[policy.stages][scale_runs][tile.n / 2];
+    Scales scales[policy.stages][scale_runs];
     arch::Barrier full[policy.stages], empty[policy.stages];
 
     CK_DEVICE void init(int slot) {
@@ -61,6 +112,7 @@ struct Ring {
 
     // Each consumer wave calls this once it has finished with a stage.
     CK_DEVICE void release(u32 slot) {
+      arch::sync_wave();
       if (arch::lane_index() >= policy.multicast) return;
       if constexpr (policy.multicast == 1) {
         empty[slot].arrive();

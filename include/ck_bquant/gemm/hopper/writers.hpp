@@ -1,86 +1,161 @@
 // Three ways from the Hopper pipeline's sums, through the epilogue, to global memory.
 //
-// Each has `Buffer` (swizzled tiles) and `Control` in shared memory, and init(), write() and finish().
+// Each asks for `buffer_bytes` of shared memory, and may use one barrier for each wave.
 #pragma once
 
 #include "ck_bquant/gemm/hopper/main_loop.hpp"
 
 namespace ck_bquant::hopper {
 
+// A wave's finished sums. An item is a fragment of a slab, together with its twin in the other half, if any.
+template <class Loop, class Epilogue>
+struct WaveResult {
+  static constexpr int halves = Epilogue::halves;
+  static constexpr int units = Loop::slabs / halves;
+  static constexpr int items = units * Loop::fragments;
+
+  typename Loop::Sums sums;
+  Epilogue epilogues[units];
+
+  CK_DEVICE SumFragment& at(int item, int half) {
+    return sums[item / Loop::fragments * halves + half][item % Loop::fragments];
+  }
+  CK_DEVICE auto finish(int item, int token) {
+    return epilogues[item / Loop::fragments].finish(at(item, 0), at(item, halves - 1), token);
+  }
+  CK_DEVICE void store(const GemmArgs& args, const Work& work, int item) {
+    epilogues[item / Loop::fragments].store(args, work, item % Loop::fragments, at(item, 0), at(item, halves - 1));
+  }
+};
+
 // Straight from registers: any output strides and dtype.
 template <class Loop, Policy policy, class Epilogue>
 struct DirectWriter {
+  using Result = WaveResult<Loop, Epilogue>;
   static constexpr int buffer_bytes = 0;
 
   static CK_DEVICE void init(arch::Barrier&, int) {}
   static CK_DEVICE void finish() {}
 
-  static CK_DEVICE void write(const Args& args, const Work& work, const Loop&, const typename Loop::Sums& sums,
-                              const Epilogue (&epilogues)[Loop::slabs], u8*, arch::Barrier&, int) {
+  static CK_DEVICE void write(const Args& args, const Work& work, const Loop&, Result& result, u8*, arch::Barrier&,
+                              int) {
     CK_UNROLL
-    for (int i = 0; i < Loop::slabs * Loop::fragments; ++i) {
-      const int s = i / Loop::fragments, f = i % Loop::fragments;
-      epilogues[s].store(args.gemm, work, f, sums[s][f]);
-    }
+    for (int item = 0; item < Result::items; ++item) result.store(args.gemm, work, item);
   }
 };
 
-// Through shared memory and a tensor copy, which runs on while the next tile is summed.
+// Through shared memory, to 16-bit or quantized rows. A tensor copy takes a whole tile, and runs on while the next is
+// summed. Threads copy a tile that is quantized on the way, or that would reach into the next group's rows.
 template <class Loop, Policy policy, class Epilogue>
-struct StagedWriter {
+class StagedWriter {
+  using Result = WaveResult<Loop, Epilogue>;
   using Out = typename Epilogue::Out;
-  static constexpr int group_rows = group_waves * Loop::slabs * slab_rows;
-  using Tile = SharedTile<policy.tile.m, group_rows * sizeof(Out)>;
-  static constexpr int buffer_bytes = Tile::bytes * policy.waves / group_waves;
+  using OutQuant = typename Epilogue::OutQuant;
+  static constexpr bool quantizes = !is_same<OutQuant, void>;
+  static constexpr int wave_columns = Result::units * slab_rows / Epilogue::rows_per_column;
+
+  // The waves that share a tile: as few as hold whole blocks.
+  static constexpr int team_waves = [] {
+    if constexpr (quantizes) {
+      if (group_waves * wave_columns % OutQuant::block_size != 0) return policy.waves;
+    }
+    return group_waves;
+  }();
+  static constexpr int team_threads = team_waves * arch::wave_size, team_columns = team_waves * wave_columns;
+  using Tile = SharedTile<policy.tile.m, team_columns * sizeof(Out)>;
+
+ public:
+  static constexpr int buffer_bytes = Tile::bytes * policy.waves / team_waves;
 
   static CK_DEVICE void init(arch::Barrier&, int) {}
   static CK_DEVICE void finish() { arch::wait_for_box_stores(); }
 
-  static CK_DEVICE void write(const Args& args, const Work& work, const Loop& loop, const typename Loop::Sums& sums,
-                              const Epilogue (&epilogues)[Loop::slabs], u8* buffer, arch::Barrier&, int wave) {
-    const int group = wave / group_waves;
-    u8* tile = buffer + group * Tile::bytes;
+  static CK_DEVICE void write(const Args& args, const Work& work, const Loop& loop, Result& result, u8* buffer,
+                              arch::Barrier&, int wave) {
+    const int team = wave / team_waves;
+    u8* tile = buffer + team * Tile::bytes;
     arch::wait_for_box_stores();
-    arch::sync_group(1 + group, group_threads);
+    arch::sync_group(1 + team, team_threads);
     CK_UNROLL
-    for (int i = 0; i < Loop::slabs * 2; ++i) {
-      const int s = i / 2, token = i % 2;
+    for (int i = 0; i < Result::units * 2; ++i) {
+      const int unit = i / 2, token = i % 2;
+      const u32 column = u32(loop.even_row(unit * Result::halves)) / Epilogue::rows_per_column % team_columns;
       // The swizzle repeats every eight rows, so all fragments share one offset.
-      u8* first = tile + Tile::offset(2 * index_in_quad() + token, loop.even_row(s) % group_rows * sizeof(Out));
+      u8* first = tile + Tile::offset(2 * index_in_quad() + token, column * sizeof(Out));
       CK_UNROLL
       for (int f = 0; f < Loop::fragments; ++f) {
-        view_as<Vector<Out, 2>>(first + Tile::offset(f * fragment_tokens, 0)) = epilogues[s].finish(sums[s][f], token);
+        view_as<typename Epilogue::Values>(first + Tile::offset(f * fragment_tokens, 0)) =
+            result.finish(unit * Loop::fragments + f, token);
       }
     }
     arch::publish_to_copy_engine();
-    arch::sync_group(1 + group, group_threads);
-    if (arch::thread_index() % group_threads != 0) return;
-    CK_UNROLL
-    for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width) {
-      arch::store_box(tile + Tile::offset(0, byte), args.out_map, work.n + group * group_rows + byte / int(sizeof(Out)),
-                      work.m);
+    arch::sync_group(1 + team, team_threads);
+
+    const int first_column = work.n / Epilogue::rows_per_column + team * team_columns;
+    const u32 thread = u32(arch::thread_index()) % team_threads;
+    if (quantizes || (work.m_end != args.gemm.m && work.m_end - work.m < policy.tile.m)) {
+      copy_by_threads(args.gemm, work, tile, first_column, thread);
+    } else if (thread == 0) {
+      CK_UNROLL
+      for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width) {
+        arch::store_box(tile + Tile::offset(0, byte), args.out_map, first_column + byte / int(sizeof(Out)), work.m);
+      }
+    }
+  }
+
+ private:
+  static CK_DEVICE void copy_by_threads(const GemmArgs& args, const Work& work, const u8* tile, int first_column,
+                                        u32 thread) {
+    // A longer piece spreads the cost of its block's scale.
+    constexpr int piece = quantizes ? 16 : 8, pieces_per_row = team_columns / piece, chunks = piece / 8;
+    constexpr int rows_per_turn = team_threads / pieces_per_row;
+    static_assert(team_threads % pieces_per_row == 0);
+    const int rows = min(work.m_end - work.m, policy.tile.m), in_tile = thread % pieces_per_row * piece;
+    const int column = first_column + in_tile;
+    const bool has_columns = column < work.n_end / Epilogue::rows_per_column;
+
+    CK_UNROLL_BY(4)
+    for (int first_row = 0; first_row < rows; first_row += rows_per_turn) {
+      const int row = first_row + thread / pieces_per_row;
+      const bool is_inside = has_columns && row < rows;
+      Vector<u32, 4> values[chunks] = {};
+      CK_UNROLL
+      for (int c = 0; c < chunks; ++c) {
+        if (is_inside) values[c] = view_as<Vector<u32, 4>>(tile + Tile::offset(row, (in_tile + 8 * c) * sizeof(Out)));
+      }
+      if constexpr (quantizes) {
+        const auto quantized = quantize_piece<OutQuant, Out, piece>(bit_cast<Vector<u32, piece / 2>>(values));
+        if (!is_inside) continue;
+        view_as<Vector<u32, piece / 4>>(args.out.at<u8>(work.m + row, 0) + column) = quantized.codes;
+        if (column % OutQuant::block_size != 0) continue;
+        *args.out_scales.at<typename OutQuant::Scale>(work.m + row, column / OutQuant::block_size) = quantized.scale;
+      } else if (is_inside) {
+        view_as<Vector<u32, 4>>(args.out.at<Out>(work.m + row, 0) + column) = values[0];
+      }
     }
   }
 };
 
-// Split-K within a cluster. Every fragment has one owner; the other blocks send it their fp32 sums, and it adds them
-// in a fixed order. A cluster computes a single tile, so the buffer is used once.
+// Split-K within a cluster. Every item has one owner; the other blocks send it their fp32 sums, and it adds them in a
+// fixed order. A cluster computes a single tile, so the buffer is used once.
 template <class Loop, Policy policy, class Epilogue>
-struct SplitWriter {
+class SplitWriter {
+  using Result = WaveResult<Loop, Epilogue>;
   static constexpr u32 parts = policy.split_k;
-  static constexpr int fragments = Loop::slabs * Loop::fragments;
-  using Inbox = SumFragment[ceil_div<int>(fragments, parts)][parts - 1][arch::wave_size];
+  using Letters = SumFragment[parts - 1][Result::halves][arch::wave_size];
+  using Inbox = Letters[ceil_div<int>(Result::items, parts)];
+
+ public:
   static constexpr int buffer_bytes = sizeof(Inbox) * policy.waves;
 
   static CK_DEVICE void init(arch::Barrier& received, int wave) {
-    const int owned = ceil_div<int>(fragments - first_owned(wave), parts);
     received.init(1);
-    received.arrive_expecting(owned * sizeof(Inbox) / ceil_div<int>(fragments, parts));
+    received.arrive_expecting(ceil_div<int>(Result::items - first_owned(wave), parts) * sizeof(Letters));
   }
   static CK_DEVICE void finish() {}
 
-  static CK_DEVICE void write(const Args& args, const Work& work, const Loop&, const typename Loop::Sums& sums,
-                              const Epilogue (&epilogues)[Loop::slabs], u8* buffer, arch::Barrier& received, int wave) {
+  static CK_DEVICE void write(const Args& args, const Work& work, const Loop&, Result& result, u8* buffer,
+                              arch::Barrier& received, int wave) {
     Inbox& inbox = reinterpret_cast<Inbox*>(buffer)[wave];
     const u32 lane = arch::lane_index(), mine = first_owned(wave);
     CK_UNROLL
@@ -88,9 +163,12 @@ struct SplitWriter {
       const u32 distance = (first + parts - mine) % parts;
       if (distance == 0) continue;
       CK_UNROLL
-      for (int i = first; i < fragments; i += parts) {
-        arch::send_to_peer(&inbox[i / parts][distance - 1][lane], sums[i / Loop::fragments][i % Loop::fragments],
-                           received, (first + wave) % parts);
+      for (int item = first; item < Result::items; item += parts) {
+        CK_UNROLL
+        for (int half = 0; half < Result::halves; ++half) {
+          arch::send_to_peer(&inbox[item / parts][distance - 1][half][lane], result.at(item, half), received,
+                             (first + wave) % parts);
+        }
       }
     }
     received.wait(0);
@@ -98,17 +176,19 @@ struct SplitWriter {
     for (u32 first = 0; first < parts; ++first) {
       if (first != mine) continue;
       CK_UNROLL
-      for (int i = first; i < fragments; i += parts) {
-        SumFragment total = sums[i / Loop::fragments][i % Loop::fragments];
+      for (int item = first; item < Result::items; item += parts) {
         CK_UNROLL
-        for (int peer = 0; peer < parts - 1; ++peer) add(total, SumFragment(inbox[i / parts][peer][lane]));
-        epilogues[i / Loop::fragments].store(args.gemm, work, i % Loop::fragments, total);
+        for (int i = 0; i < (parts - 1) * Result::halves; ++i) {
+          const int peer = i / Result::halves, half = i % Result::halves;
+          add(result.at(item, half), SumFragment(inbox[item / parts][peer][half][lane]));
+        }
+        result.store(args.gemm, work, item);
       }
     }
   }
 
  private:
-  // Fragment i belongs to block (i + wave) % parts, which spreads even a single fragment over the cluster.
+  // Item i belongs to block (i + wave) % parts, which spreads even a single item over the cluster.
   static CK_DEVICE u32 first_owned(int wave) { return (arch::cluster_rank() + parts - u32(wave) % parts) % parts; }
 };
 

@@ -1,0 +1,122 @@
+"""From a GEMM's arguments to its launch. Everything before the launch is memoized."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from ck_bquant import adapters, gradients
+from ck_bquant.backends import Explanation, Runner, backend_for
+from ck_bquant.packing import ALIGNMENT
+from ck_bquant.problem import Problem
+from ck_bquant.steps import Chain
+from ck_bquant.tensor import QuantTensor
+from ck_bquant.validation import Call, describe
+
+_MAX_PREPARED = 1 << 15
+_prepared: dict[Hashable, tuple[Call, Runner]] = {}
+
+
+def run(
+    a: Any,
+    b: Any,
+    offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    a_quant: Any,
+    activation: str | None,
+    out_quant: Any,
+    out_dtype: torch.dtype | None,
+    out: torch.Tensor | None,
+    config: str | None,
+) -> Any:
+    options = (a_quant, activation, out_quant, out_dtype)
+    key: Hashable
+    try:
+        key = (_signature(a), b.description, _signature(offsets), _signature(bias), options, _signature(out), config)
+        found = _prepared.get(key)
+    except (AttributeError, TypeError, RuntimeError):
+        key = found = None  # an operand to adapt, or bad input, which describe() names
+    if found is None:
+        if adapter := adapters.adapter_for(a, b, offsets, a_quant):
+            return adapter(run, a, b, offsets, bias, *options, out, config)
+        found = _prepare(key, describe(a, b, offsets, bias, *options, out, config), config)
+    call, runner = found
+
+    if torch.is_grad_enabled() and not out_quant and (_needs_grad(a) or _needs_grad(bias)):
+        if out is not None:
+            raise ValueError("out was given while a or bias requires grad; expected None, or torch.no_grad()")
+        return gradients.differentiable_gemm(run, call.problem, a, b, offsets, bias, config)
+
+    if call.copies_a:
+        a = a.contiguous()
+    if out_quant:
+        return adapters.with_batch_axis(runner(a, b, bias, offsets, None), call.out_shape)
+    if out is None:
+        out = b.data.new_empty(call.out_shape, dtype=call.problem.out.dtype)
+    elif call.copies_out or _overlaps(out, (a, b, bias, offsets)):
+        return out.copy_(run(a, b, offsets, bias, a_quant, activation, None, out.dtype, None, config))
+    return runner(a, b, bias, offsets, out)
+
+
+def explain(a: Any, b: Any, offsets: torch.Tensor | None, **options: Any) -> Explanation:
+    if adapters.adapter_for(a, b, offsets, options.get("a_quant")):
+        a, b, options = adapters.operands_to_explain(a, b, options)
+    problem = describe(a, b, offsets, **options).problem
+    backend = backend_for(problem.device)
+    if _is_empty(problem):
+        return Explanation("empty", "none", "a size is 0, so there is nothing to multiply")
+    return backend.explain(problem, options.get("config"))
+
+
+def _signature(operand: Any) -> Hashable:
+    if operand is None:
+        return None
+    if type(operand) is QuantTensor:
+        return operand.description
+    return operand.shape, operand.stride(), operand.dtype, operand.device, operand.data_ptr() % ALIGNMENT
+
+
+def _needs_grad(operand: object) -> bool:
+    return getattr(operand, "requires_grad", False)
+
+
+def _prepare(key: Hashable, call: Call, config: str | None) -> tuple[Call, Runner]:
+    problem = call.problem
+    backend = backend_for(problem.device)
+    if _is_empty(problem):
+        runner = Chain(problem).without_out_quant().without_activation().around(_fill_with_bias)
+    else:
+        runner = backend.prepare(problem, config)
+    if len(_prepared) >= _MAX_PREPARED:
+        _prepared.clear()
+    if key is not None:
+        _prepared[key] = call, runner
+    return call, runner
+
+
+def _is_empty(problem: Problem) -> bool:
+    return 0 in (problem.m, *problem.b.shape)
+
+
+def _fill_with_bias(a: Any, b: QuantTensor, bias: Any, offsets: Any, out: torch.Tensor) -> torch.Tensor:
+    if bias is None:
+        return out.zero_()
+    if offsets is None:
+        return out.copy_(bias)
+    with_zero_row = torch.nn.functional.pad(bias.expand(len(offsets), b.shape[-1]), (0, 0, 0, 1))
+    return out.copy_(with_zero_row[gradients.group_of_each_row(offsets, len(out))])
+
+
+def _overlaps(out: torch.Tensor, operands: tuple[Any, ...]) -> bool:
+    for operand in operands:
+        for source in (operand.data, operand.scales, operand.zeros) if type(operand) is QuantTensor else (operand,):
+            if source is None or out.untyped_storage().data_ptr() != source.untyped_storage().data_ptr():
+                continue
+            if out.data_ptr() < _end_address(source) and source.data_ptr() < _end_address(out):
+                return True
+    return False
+
+
+def _end_address(tensor: torch.Tensor) -> int:
+    last = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()

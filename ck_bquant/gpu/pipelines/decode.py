@@ -1,0 +1,96 @@
+"""The decode pipeline; see include/ck_bquant/gemm/decode_pipeline.hpp."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ck_bquant.gpu.config import Config
+from ck_bquant.gpu.operands import KernelProblem, Layout, QuantizedType, a_matrix
+from ck_bquant.gpu.pipelines.base import (
+    FRAGMENT_BYTES,
+    FRAGMENT_TOKENS,
+    Pipeline,
+    Rule,
+    Sizes,
+    is_tuned_fp8,
+    tuned_needs,
+)
+from ck_bquant.gpu.shuffle import SLAB_ROWS
+from ck_bquant.gpu.target import WAVE_SIZE, Target
+from ck_bquant.packing import ALIGNMENT, ceil_div, round_up
+from ck_bquant.problem import Problem
+
+
+class Decode(Pipeline):
+    name = "decode"
+    dense_scheduler = "BalancedScheduler"
+
+    @staticmethod
+    def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
+        return is_tuned_fp8(a)
+
+    @staticmethod
+    def reads_a_in_place(problem: Problem) -> bool:
+        return KernelProblem.of(problem).a_layout is Layout.along_k and a_matrix(problem) is not None
+
+    @staticmethod
+    def needs(problem: Problem, target: Target) -> list[Rule]:
+        narrowest_bits = min(8 * problem.a_data.dtype.itemsize, 16 if problem.b.shuffle else problem.b.element.bits)
+        return [
+            *tuned_needs(problem),
+            (KernelProblem.of(problem).b_layout is not Layout.across_k, "B contiguous along K, or preshuffled"),
+            (problem.k * narrowest_bits % (8 * ALIGNMENT) == 0, "K to fill whole 16-byte chunks"),
+            (not problem.out_quant, "out_quant to run apart"),
+        ]
+
+    @classmethod
+    def candidates(cls, problem: KernelProblem, target: Target, *, exhaustive: bool) -> Iterator[Config]:
+        depths = ((128, 2), (128, 3), (256, 2), (64, 2))
+        for m, n, waves, (k, stages) in itertools.product(
+            (1, 2, 4, 8, 16, 32), (16, 32, 48, 64), (2, 4, 8, 16), depths
+        ):
+            if (waves == 2 and not problem.is_grouped) or (k == 256 and n > 32) or (k == 64 and m < 16):
+                continue
+            config = Config(cls.name, m, n, k, waves, stages, prefetch_k=0 if problem.is_grouped else 1024)
+            # As many blocks as fit, up to the count that leaves each thread 128 registers (64 in the lightest).
+            most = min(8, (32 if m * n <= 16 * 8 and waves == 16 else 16) // waves)
+            fitting = (replace(config, blocks_per_sm=count) for count in range(most, 0, -1))
+            yield from itertools.islice((each for each in fitting if not cls(problem, each, target).fault()), 1)
+
+    def tile_rules(self) -> list[Rule]:
+        c, p = self.config, self.problem
+        return [
+            (c.m in (1, 2, 4, 8, 16, 32), "m to be a power of two up to 32"),
+            (c.n % (SLAB_ROWS * p.halves) == 0, f"n to be a multiple of {SLAB_ROWS * p.halves}"),
+            (
+                c.k in (64, 128, 256) and (not p.a_quant or c.k >= p.a_quant.block[1]),
+                "k of 64, 128 or 256, holding whole blocks of a_quant",
+            ),
+            (self._fragments // p.halves <= c.waves, "a wave for every 16 x 8 outputs"),
+            (c.stages <= 8 and c.cluster == 1, "at most 8 stages, and no split or multicast"),
+        ]
+
+    @property
+    def shared_bytes(self) -> int:
+        c, p = self.config, self.problem
+        runs = c.k // p.scale_run(c.k)
+        ring = c.stages * (self.weight_bytes(c.n, c.k) + round_up(c.m * c.k * p.token_bytes, 128))
+        scales = runs * self.row_scale_bytes * round_up(c.n, WAVE_SIZE)
+        widened = c.m * c.k * 2 + runs * WAVE_SIZE * 4 if p.has_token_scales else 0
+        return c.waves * (max(ring, self._fragments * FRAGMENT_BYTES) + scales + widened)
+
+    def blocks(self, sizes: Sizes) -> int:
+        if self.problem.is_grouped:
+            return self.most_tiles(sizes)
+        slabs = ceil_div(sizes.n, SLAB_ROWS * self.problem.halves)
+        parts = min(round_up(ceil_div(sizes.n, self.config.n), self.target.multiprocessors), slabs)
+        return ceil_div(sizes.m, self.config.m) * parts
+
+    def estimate_us(self, sizes: Sizes) -> float:
+        return 3 + sizes.likely_m_tiles(self.config.m) * sizes.n * sizes.k * 2e-7 * (
+            1 + self.config.m / 64 + self.config.n / 640
+        )
+
+    @property
+    def _fragments(self) -> int:
+        return self.config.n // SLAB_ROWS * ceil_div(self.config.m, FRAGMENT_TOKENS)

@@ -1,0 +1,258 @@
+"""The Hopper pipeline; see include/ck_bquant/gemm/hopper_pipeline.hpp."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from ck_bquant.gpu.arguments import OPERANDS, TENSOR_MAP_BYTES
+from ck_bquant.gpu.config import Config
+from ck_bquant.gpu.launch import TensorMap
+from ck_bquant.gpu.operands import WHOLE_AXIS, ByteMatrix, KernelProblem, Layout, QuantizedType, a_matrix, b_matrix
+from ck_bquant.gpu.pipelines.base import (
+    FRAGMENT_BYTES,
+    FRAGMENT_TOKENS,
+    REGISTERS_PER_SM,
+    Pipeline,
+    Rule,
+    Sizes,
+    is_tuned_fp8,
+    tuned_needs,
+)
+from ck_bquant.gpu.shuffle import SLAB_ROWS
+from ck_bquant.gpu.target import WAVE_SIZE, Target
+from ck_bquant.packing import ceil_div, round_up
+from ck_bquant.problem import Problem
+
+_GROUP_WAVES = 4
+_LONGEST_FP8_RUN = 128
+_MOST_PASS_TOKENS = 128
+_MOST_STAGES = 10
+_ROWS_AND_WAVES = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8), (256, 16))
+
+
+class Hopper(Pipeline):
+    name = "hopper"
+
+    @staticmethod
+    def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
+        return is_tuned_fp8(a) and (b.element.bits == 4 or b.element.name in ("e4m3", "e5m2"))
+
+    @staticmethod
+    def reads_a_in_place(problem: Problem) -> bool:
+        # wgmma transposes 16-bit operands only, and a group may start between the 16-byte chunks of a column.
+        types = KernelProblem.of(problem)
+        takes_columns = types.token_bytes == 2 and not types.is_grouped
+        return a_matrix(problem) is not None and (types.a_layout is Layout.along_k or takes_columns)
+
+    @staticmethod
+    def needs(problem: Problem, target: Target) -> list[Rule]:
+        return [
+            (target.is_hopper, "an sm_90 GPU"),
+            *tuned_needs(problem),
+            (not problem.a_quant, "a_quant to run apart"),
+        ]
+
+    @classmethod
+    def candidates(cls, problem: KernelProblem, target: Target, *, exhaustive: bool) -> Iterator[Config]:
+        widths = (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 208, 256)
+        clusters = ((1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (1, 2))
+        for m, (n, waves), (split_k, multicast), blocks in itertools.product(widths, _ROWS_AND_WAVES, clusters, (1, 2)):
+            if (multicast > 1 and m < 128) or (split_k > 2 and m > 128) or (blocks > 1 and m > 64):
+                continue
+            # Longer stages mean fewer barriers, so take the longest of which enough fit.
+            depths = (256, 128, 64) if m * problem.token_bytes <= 64 and problem.b.element.bits == 4 else (128, 64)
+            configs = (
+                Config(
+                    cls.name, m, n, k, waves, 2, split_k, multicast, blocks, prefetch_k=0 if problem.is_grouped else 512
+                )
+                for k in depths
+            )
+            deep = (
+                each for config in configs if (each := cls(problem, config, target)._with_most_stages()).stages >= 3
+            )
+            yield from deep if exhaustive else itertools.islice(deep, 1)
+
+    def tile_rules(self) -> list[Rule]:
+        c, p = self.config, self.problem
+        narrowest = FRAGMENT_TOKENS if p.a_layout is Layout.along_k and c.multicast == 1 else 16
+        shape_rules = [
+            (c.m == narrowest or (c.m % 16 == 0 and c.m <= 256), f"m of {narrowest}, or a multiple of 16 up to 256"),
+            (c.waves in (4, 8, 12, 16), "4, 8, 12 or 16 waves"),
+            (c.n in (16 * c.waves, 32 * c.waves) and c.n <= 256, "n of 16 or 32 for each wave, up to 256"),
+            (c.k in (64, 128, 256) and c.k * p.token_bytes >= 128, "k of 128 or 256, or 64 for 16-bit A"),
+            (2 <= c.stages <= 32, "2 to 32 stages"),
+            (
+                c.split_k <= 8 and c.multicast <= 2 and 1 in (c.split_k, c.multicast),
+                "a split up to 8, or a multicast of 2",
+            ),
+            (c.cluster == 1 or not p.is_grouped, "no split or multicast for groups"),
+        ]
+        if not all(holds for holds, _ in shape_rules):
+            return shape_rules
+        halved = self._has_partial_sums and c.m > _MOST_PASS_TOKENS
+        outputs = c.n // p.rows_per_output
+        return [
+            (self._slabs >= p.halves, "n of 32 for each wave, for a gated activation"),
+            (not halved or c.m % (32 if p.a_layout is Layout.along_k else 128) == 0, "an m that halves evenly"),
+            (
+                not p.out_quant or (self._stages_out and outputs % p.out_quant.block[1] == 0),
+                "whole blocks of out_quant in a tile, and no split",
+            ),
+            # The assembler wants one wgmma to fit the registers that a thread starts with.
+            (c.m // (4 if halved else 2) + 32 <= self._launch_registers, "more registers than a thread starts with"),
+            (self._needed_registers <= self._registers[1], "more registers than a thread has"),
+        ]
+
+    @property
+    def threads(self) -> int:
+        return (self.config.waves + _GROUP_WAVES) * WAVE_SIZE
+
+    def policy_fields(self) -> dict[str, int]:
+        loader, multiplier = self._registers if self._registers[1] > self._launch_registers else (0, 0)
+        return {"staged_out": int(self._stages_out), "loader_registers": loader, "multiplier_registers": multiplier}
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.config.stages * self._stage_bytes + self._fixed_bytes
+
+    def blocks(self, sizes: Sizes) -> int:
+        c = self.config
+        if c.split_k > 1:
+            return self.most_tiles(sizes)
+        return min(self.most_tiles(sizes), round_up(self.target.multiprocessors * c.blocks_per_sm, c.cluster))
+
+    def estimate_us(self, sizes: Sizes) -> float:
+        c = self.config
+        tiles = sizes.likely_m_tiles(c.m) * ceil_div(sizes.n, c.n) * c.split_k
+        return (
+            4
+            + math.ceil(tiles / self.target.multiprocessors)
+            * (c.m + 40)
+            * (c.n + 20)
+            * (sizes.k / c.split_k + 300)
+            * 3e-7
+        )
+
+    def tensor_maps(self, problem: Problem) -> tuple[TensorMap, ...]:
+        c, p = self.config, self.problem
+        a, b = a_matrix(problem), b_matrix(problem.b)
+        assert a is not None
+        assert b is not None
+        rows, width = (c.m, c.k) if p.a_layout is Layout.along_k else (c.k, c.m)
+        maps = [_tensor_map(0, "a", a, p.token_bytes, rows // c.multicast, width * p.token_bytes)]
+        half = c.n // p.halves
+        if p.b_layout is Layout.shuffled:
+            maps.append(_tensor_map(1, "b", b, 8, half // SLAB_ROWS, self.weight_bytes(SLAB_ROWS, c.k), swizzled=False))
+        else:
+            rows, width = (half, c.k) if p.b_layout is Layout.along_k else (c.k, half)
+            maps.append(_tensor_map(1, "b", b, 1, rows, self.weight_bytes(1, width)))
+        if self._stages_out and not p.out_quant:
+            out = ByteMatrix(problem.m, problem.out_columns * 2, max(problem.out.strides[0], problem.out_columns) * 2)
+            maps.append(_tensor_map(2, "out", out, 2, c.m, c.n // p.rows_per_output // self._groups * 2))
+        return tuple(maps)
+
+    def _with_most_stages(self) -> Config:
+        if self.fault():
+            return self.config
+        room = self.target.shared_bytes_per_block(self.config.blocks_per_sm) - self._fixed_bytes
+        return replace(self.config, stages=min(_MOST_STAGES, room // self._stage_bytes))
+
+    @property
+    def _groups(self) -> int:
+        return self.config.waves // _GROUP_WAVES
+
+    @property
+    def _slabs(self) -> int:
+        """Of each wave."""
+        return self.config.n // SLAB_ROWS // self.config.waves
+
+    @property
+    def _stages_out(self) -> bool:
+        """For a narrow tile the extra barriers cost more than the wide stores save."""
+        c, p = self.config, self.problem
+        return p.aligned_out_rows and p.out_dtype.itemsize == 2 and c.split_k == 1 and (c.m >= 48 or bool(p.out_quant))
+
+    @cached_property
+    def _scale_run(self) -> int:
+        p = self.problem
+        return p.scale_run(min(self.config.k, _LONGEST_FP8_RUN) if p.has_token_scales else self.config.k)
+
+    @cached_property
+    def _has_partial_sums(self) -> bool:
+        """As MainLoop::scaling decides."""
+        p = self.problem
+        scales_weights = p.a == torch.bfloat16 and 2 * self.config.m > self._scale_run
+        return p.has_token_scales or not (p.b.block_k == WHOLE_AXIS or scales_weights)
+
+    @cached_property
+    def _bands(self) -> int:
+        """As Ring::has_bands decides: how many scales B has in a tile if they go into the tokens' scales, else 0."""
+        c, p = self.config, self.problem
+        band_rows = math.gcd(c.n // p.halves, 128, p.b.block_rows)
+        per_run = isinstance(p.a, QuantizedType) and p.a.block_k != WHOLE_AXIS
+        return c.n // band_rows if per_run and band_rows >= 64 and not p.b.has_zeros else 0
+
+    @cached_property
+    def _stage_bytes(self) -> int:
+        c, p = self.config, self.problem
+        rows = 0 if self._bands else c.n * self.row_scale_bytes
+        tokens = (self._bands or p.has_token_scales) * max(c.m, 16) * 4
+        barriers = 16
+        return (
+            c.m * c.k * p.token_bytes
+            + self.weight_bytes(c.n, c.k)
+            + c.k // self._scale_run * (rows + tokens)
+            + barriers
+        )
+
+    @cached_property
+    def _fixed_bytes(self) -> int:
+        """The writer's buffer and barriers."""
+        c, p = self.config, self.problem
+        items = self._slabs // p.halves * c.m // FRAGMENT_TOKENS
+        inboxes = ceil_div(items, c.split_k) * (c.split_k - 1) * p.halves * FRAGMENT_BYTES * c.waves
+        return (c.m * c.n // p.rows_per_output * 2 if self._stages_out else max(inboxes, 16)) + 8 * c.waves
+
+    @cached_property
+    def _needed_registers(self) -> int:
+        """The sums, the partial sums, two chunks of weights, and addresses."""
+        c, p = self.config, self.problem
+        slabs, partial = self._slabs, 0
+        if self._has_partial_sums:
+            slabs = slabs if slabs * c.m <= _MOST_PASS_TOKENS else 1
+            partial = slabs * c.m // (4 if c.m > _MOST_PASS_TOKENS else 2)
+        return self._slabs * c.m // 2 + partial + slabs * min(c.k, 128) * p.token_bytes // 8 + 24
+
+    @property
+    def _launch_registers(self) -> int:
+        return REGISTERS_PER_SM // (self.threads * self.config.blocks_per_sm) // 8 * 8
+
+    @cached_property
+    def _registers(self) -> tuple[int, int]:
+        """For a thread that loads, and one that multiplies. The loaders give up as few as will do."""
+        pool = self._launch_registers * (self._groups + 1)
+        splits = [(loader, min(248, (pool - loader) // self._groups // 8 * 8)) for loader in (56, 48, 40)]
+        return next(
+            (split for split in splits if split[1] >= self._needed_registers + 16),
+            max(splits, key=lambda split: split[1]),
+        )
+
+
+def _tensor_map(
+    index: int, operand: str, matrix: ByteMatrix, item: int, rows: int, row_bytes: int, *, swizzled: bool = True
+) -> TensorMap:
+    """The map whose box is one panel of SharedTile<rows, row_bytes, swizzled>."""
+    panel = math.gcd(row_bytes, 128) if swizzled else row_bytes
+    return TensorMap(
+        offset=index * TENSOR_MAP_BYTES,
+        pointer=OPERANDS.index(operand),
+        element_bytes=item,
+        shape=(matrix.row_bytes // item, matrix.rows, matrix.matrices),
+        pitches=(matrix.pitch, matrix.matrix_pitch),
+        box=(panel // item, rows, 1),
+        swizzle=panel if swizzled else 0,
+    )

@@ -1,0 +1,50 @@
+"""Gradients for a GEMM's dense A and its bias. B is frozen, and `a_quant` passes gradients straight through."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ck_bquant.problem import Problem
+from ck_bquant.tensor import QuantTensor
+
+
+def differentiable_gemm(
+    run: Callable[..., Any], problem: Problem, a: Any, b: QuantTensor, offsets: Any, bias: Any, config: str | None
+) -> torch.Tensor:
+    """`run` is execution.run. An activation runs apart, so that autograd keeps its input."""
+    activation, dtype = problem.activation, problem.out.dtype
+    options = (torch.float32, None) if activation else (dtype, config)
+    sums: torch.Tensor = _Product.apply(a, bias, run, b, offsets, problem.a_quant, *options)  # type: ignore[no-untyped-call]
+    return activation.function(sums).to(dtype) if activation else sums
+
+
+def group_of_each_row(offsets: torch.Tensor, rows: int) -> torch.Tensor:
+    """Rows past the last group get len(offsets)."""
+    return torch.searchsorted(offsets.contiguous(), torch.arange(rows, device=offsets.device), right=True)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, a: Any, bias: Any, run: Any, b: Any, offsets: Any, a_quant: Any, dtype: Any, config: Any
+    ) -> Any:
+        ctx.run, ctx.b = run, b
+        ctx.a_dtype, ctx.bias_shape = getattr(a, "dtype", None), getattr(bias, "shape", None)
+        ctx.save_for_backward(offsets)
+        return run(a, b, offsets, bias, a_quant, None, None, dtype, None, config)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (offsets,), grad_a, grad_bias = ctx.saved_tensors, None, None
+        if ctx.needs_input_grad[0]:
+            grad_a = ctx.run(grad, ctx.b.mT, offsets, None, None, None, None, ctx.a_dtype, None, None)
+        if ctx.needs_input_grad[1]:
+            grad_bias = (grad.float() if offsets is None else _sum_by_group(grad, offsets)).sum_to_size(ctx.bias_shape)
+        return grad_a, grad_bias, *[None] * 6
+
+
+def _sum_by_group(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    # A product, as adding by index would use atomics.
+    groups = torch.arange(len(offsets), device=offsets.device)
+    return (groups[:, None] == group_of_each_row(offsets, len(rows))).float() @ rows.float()

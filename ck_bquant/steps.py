@@ -1,0 +1,116 @@
+"""Steps that run before or after a kernel, for the parts of a Problem that it does not do itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ck_bquant.backends import Runner
+from ck_bquant.packing import aligned_pitch, aligned_rows
+from ck_bquant.problem import Problem, Quantized, Strided
+from ck_bquant.quantization import quantize, round_trip
+from ck_bquant.scheme import E8M0
+from ck_bquant.tensor import QuantTensor
+
+
+@dataclass(frozen=True)
+class Step:
+    words: str
+    bytes_moved: int
+    around: Callable[[Runner], Runner]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """What is left of a problem, and the steps taken out of it, outermost first.
+
+    Each method returns a longer chain, or this one if there is nothing to take out.
+    """
+
+    problem: Problem
+    steps: tuple[Step, ...] = ()
+
+    def around(self, run: Runner) -> Runner:
+        """The runner of the whole problem, given one for what is left."""
+        for step in reversed(self.steps):
+            run = step.around(run)
+        return run
+
+    def words(self) -> list[str]:
+        return [step.words for step in self.steps]
+
+    def without_out_quant(self) -> Chain:
+        p = self.problem
+        if not (scheme := p.out_quant):
+            return self
+
+        def finish(values: torch.Tensor, out: None) -> QuantTensor:
+            return quantize(values, scheme)
+
+        return self._after("the output is quantized afterwards", replace(p, out_quant=None), finish)
+
+    def without_activation(self) -> Chain:
+        if not (activation := self.problem.activation):
+            return self
+        chain = self.without_out_quant()
+
+        def finish(sums: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+            return out.copy_(activation.function(sums).view(out.shape))
+
+        inner = replace(chain.problem, activation=None, out=Strided(torch.float32, (self.problem.n, 1)))
+        return chain._after(f"{activation.name} runs afterwards", inner, finish)
+
+    def with_quantized_a(self) -> Chain:
+        p = self.problem
+        if not (scheme := p.a_quant):
+            return self
+        shape = (p.m, p.k)
+        inner = replace(p, a=Quantized.made_by(scheme, shape, p.a_data.dtype, p.device), a_quant=None)
+        return self._before("A is first quantized", inner, lambda a: quantize(_as_matrix(a, shape), scheme))
+
+    def with_dense_a(self) -> Chain:
+        p = self.problem
+        scheme, shape = p.a_quant, (p.m, p.k)
+        if not scheme and not isinstance(p.a, Quantized):
+            return self
+        # bf16 holds any code times a power of two. Kernels may then round B to bf16, which a bf16 result allows.
+        is_exact = (scheme.scale_dtype if scheme else p.a.scales.dtype) == E8M0  # type: ignore[union-attr]
+        fits_bf16 = is_exact and (p.out.dtype == torch.bfloat16 or p.b.scales.dtype == E8M0)
+        dtype = torch.bfloat16 if fits_bf16 else torch.float32
+        inner = replace(p, a=Strided(dtype, (p.k, 1)), a_quant=None)
+        if scheme:
+            words = f"A is first quantized and widened to {dtype}"
+            return self._before(words, inner, lambda a: round_trip(_as_matrix(a, shape), scheme, dtype).contiguous())
+        return self._before(f"A is first widened to {dtype}", inner, lambda a: a.dequantize(dtype).contiguous())
+
+    def with_aligned_a(self) -> Chain:
+        p = self.problem
+        data = Strided(p.a_data.dtype, (aligned_pitch(p.k, p.a_data.dtype), 1))
+        words = "A is first copied to aligned rows"
+        if isinstance(p.a, Quantized):
+            return self._before(words, replace(p, a=replace(p.a, data=data)), QuantTensor.with_aligned_rows)
+        return self._before(words, replace(p, a=data), aligned_rows)
+
+    def _before(self, words: str, inner: Problem, change: Callable[[Any], Any]) -> Chain:
+        def around(run: Runner) -> Runner:
+            return lambda a, b, bias, offsets, out: run(change(a), b, bias, offsets, out)
+
+        moved = inner.m * inner.k * (self.problem.a_data.dtype.itemsize + inner.a_data.dtype.itemsize)
+        return Chain(inner, (*self.steps, Step(words, moved, around)))
+
+    def _after(self, words: str, inner: Problem, finish: Callable[[torch.Tensor, Any], Any]) -> Chain:
+        shape, dtype, device = (inner.m, inner.out_columns), inner.out.dtype, inner.device
+
+        def around(run: Runner) -> Runner:
+            return lambda a, b, bias, offsets, out: finish(
+                run(a, b, bias, offsets, torch.empty(shape, dtype=dtype, device=device)), out
+            )
+
+        return Chain(inner, (*self.steps, Step(words, 2 * shape[0] * shape[1] * dtype.itemsize, around)))
+
+
+def _as_matrix(a: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
+    return a if a.ndim == 2 else a.view(shape)

@@ -1,0 +1,103 @@
+// One wave's turns through a block's operands in global memory.
+#pragma once
+
+#include "ck_bquant/gemm/decode/tokens.hpp"
+#include "ck_bquant/tile/scale_stream.hpp"
+#include "ck_bquant/tile/tile_window.hpp"
+#include "ck_bquant/tile/weight_tile.hpp"
+
+namespace ck_bquant::decode {
+
+template <class Problem, Policy policy>
+class Source {
+  static constexpr TileShape tile = policy.tile;
+  using B = typename Problem::B;
+
+ public:
+  static constexpr int halves = halves_of(Problem::activation), half_rows = tile.n / halves;
+  static constexpr int scale_k = B::scale_run(TokenTraits<typename Problem::A>::scale_run(tile.k));
+  static constexpr int scale_runs = tile.k / scale_k;
+  static constexpr int turn_k = policy.waves * tile.k;
+  static constexpr int rows_per_lane = ceil_div(tile.n, arch::wave_size);
+  using Weights = WeightTile<typename B::Element, Problem::layouts.b, half_rows, tile.k>;
+  using Tokens = decode::Tokens<typename Problem::A, tile.m, tile.k, scale_k>;
+
+ private:
+  using A = conditional<Tokens::has_stored_scales, typename Problem::A, B>;
+  using RowStream = ScaleStream<B, rows_per_lane, scale_runs, scale_k, turn_k - tile.k>;
+  using TokenStream = ScaleStream<A, Tokens::has_stored_scales, scale_runs, scale_k, turn_k - tile.k>;
+
+ public:
+  struct Stage {
+    alignas(128) u8 weights[halves][Weights::Tile::bytes];
+    alignas(128) u8 tokens[Tokens::StoredTile::bytes];
+  };
+
+  // Scales have any strides and dtype, so they travel through registers, a row or a token to a lane.
+  // Rows count through the first half of B and then the second.
+  struct LaneScales {
+    typename RowStream::Batch rows;
+    typename TokenStream::Batch tokens;
+  };
+
+  // Reads nothing yet.
+  CK_DEVICE Source(const GemmArgs& args, const Work& work, int wave)
+      : tokens(token_matrix(args, work), wave),
+        row_stream([&](int r) {
+          const u32 row = min(r * arch::wave_size + arch::lane_index(), tile.n - 1);
+          return WorkWeights<B>{args, work}.scale_cursor(row / half_rows, row % half_rows, wave * tile.k);
+        }),
+        token_stream([&](int) {
+          return ScaleCursor<A>(args.a_scales, {}, {work.m + arch::lane_index(), wave * tile.k},
+                                {work.m_end, work.k_end});
+        }),
+        k_left(work.k_end - wave * tile.k) {
+    CK_UNROLL
+    for (int half = 0; half < halves; ++half) weights[half] = {weight_matrix(args, work, half), wave};
+  }
+
+  // Asks L2 for the block's first weights and scales.
+  CK_DEVICE void prefetch(const GemmArgs& args, const Work& work) const {
+    const int bytes = int(Weights::byte(min(args.prefetch_k, args.k))) / 16 * 16;
+    const int row = u32(arch::thread_index()) / halves;
+    const ByteMatrix matrix = weight_matrix(args, work, u32(arch::thread_index()) % halves);
+    if (row < matrix.rows && bytes > 0) arch::prefetch_range_to_l2(matrix.first + row * matrix.pitch, bytes);
+    row_stream.prefetch(args.prefetch_k);
+  }
+
+  CK_DEVICE void fetch_next(Stage& stage, LaneScales& scales) {
+    if (k_left > 0) {
+      CK_UNROLL
+      for (int half = 0; half < halves; ++half) {
+        weights[half].copy_async(stage.weights[half]);
+        weights[half].slide(policy.waves);
+      }
+      tokens.copy_async(stage.tokens);
+      tokens.slide(policy.waves);
+      row_stream.load(scales.rows);
+      token_stream.load(scales.tokens);
+      k_left -= turn_k;
+    }
+    arch::commit_copies();
+  }
+
+ private:
+  static CK_DEVICE ByteMatrix weight_matrix(const GemmArgs& args, const Work& work, int half) {
+    const WorkWeights<B> b{args, work};
+    return {b.codes().template at<const u8>(Weights::tile_row(b.first_row(half)), 0), args.b.row_stride,
+            Weights::tile_row(work.n_end - work.n), Weights::byte(args.k)};
+  }
+  static CK_DEVICE ByteMatrix token_matrix(const GemmArgs& args, const Work& work) {
+    constexpr i64 item = sizeof(typename Tokens::Stored);
+    const auto* first = args.a.at<const typename Tokens::Stored>(work.m, 0);
+    return {reinterpret_cast<const u8*>(first), args.a.row_stride * item, work.m_end - work.m, args.k * item};
+  }
+
+  TileWindow<typename Weights::Tile> weights[halves];
+  TileWindow<typename Tokens::StoredTile> tokens;
+  RowStream row_stream;
+  TokenStream token_stream;
+  int k_left;
+};
+
+}  // namespace ck_bquant::decode

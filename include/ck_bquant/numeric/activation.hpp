@@ -1,0 +1,49 @@
+// Activation functions; ck_bquant/activations.py has the same list.
+#pragma once
+
+#include "ck_bquant/arch/arch.hpp"
+
+namespace ck_bquant {
+
+enum class Activation { none, relu, silu, gelu, gelu_tanh, swiglu, geglu, geglu_tanh, clamped_swiglu };
+
+// Gated activations take the gate from the first half of N and what it multiplies from the second,
+// except for the one that takes them from alternate columns.
+CK_HOST_DEVICE constexpr int halves_of(Activation a) {
+  return a == Activation::swiglu || a == Activation::geglu || a == Activation::geglu_tanh ? 2 : 1;
+}
+CK_HOST_DEVICE constexpr bool is_interleaved(Activation a) { return a == Activation::clamped_swiglu; }
+
+inline constexpr float log2_of_e = 1.44269504f;
+
+CK_DEVICE float sigmoid(float x) { return arch::fast_reciprocal(1 + arch::fast_exp2(-log2_of_e * x)); }
+
+// The normal distribution's lower tail, by formula 26.2.17 of Abramowitz and Stegun: good to 1e-7.
+CK_DEVICE float normal_cdf(float x) {
+  const float t = arch::fast_reciprocal(1 + 0.2316419f * max(x, -x));
+  const float series =
+      t * (0.31938153f + t * (-0.35656378f + t * (1.78147794f + t * (-1.82125598f + t * 1.33027443f))));
+  const float tail = 0.39894228f * arch::fast_exp2(-0.5f * log2_of_e * x * x) * series;
+  return x < 0 ? tail : 1 - tail;
+}
+
+// `up` is ignored unless the activation is gated. The comparisons are written so that NaN passes through.
+template <Activation activation>
+CK_DEVICE float activate(float x, float up) {
+  using enum Activation;
+  if constexpr (activation == clamped_swiglu) {
+    // gpt-oss's constants.
+    constexpr float limit = 7, steepness = 1.702f;
+    const float gate = x > limit ? limit : x;
+    return ((up > limit ? limit : up < -limit ? -limit : up) + 1) * gate * sigmoid(steepness * gate);
+  }
+  if constexpr (activation == relu) x = x < 0 ? 0 : x;
+  if constexpr (activation == silu || activation == swiglu) x *= sigmoid(x);
+  if constexpr (activation == gelu || activation == geglu) x *= normal_cdf(x);
+  // (1 + tanh(y)) / 2 is sigmoid(2y).
+  if constexpr (activation == gelu_tanh || activation == geglu_tanh)
+    x *= sigmoid(1.59576912f * x * (1 + 0.044715f * x * x));
+  return halves_of(activation) == 2 ? x * up : x;
+}
+
+}  // namespace ck_bquant
