@@ -3,15 +3,15 @@
 import functools
 from dataclasses import replace
 
-from ck_bquant.formats import ACTIVATION_DTYPES, SCALE_DTYPES
+from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.gpu.arguments import OPERANDS, TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, GemmArgs, GroupStrides, TensorView
 from ck_bquant.gpu.config import NO_FUSION, Config
+from ck_bquant.gpu.cxx_types import quantized_type, scheme_type
 from ck_bquant.gpu.launch import Instance, Launch
 from ck_bquant.gpu.operands import KernelProblem, QuantizedType
 from ck_bquant.gpu.pipelines import Pipeline, Sizes
 from ck_bquant.packing import ceil_div, round_up
 from ck_bquant.problem import Problem, Quantized, Strided
-from ck_bquant.scheme import Scheme
 
 _HOPPER_MAPS = 3
 
@@ -46,18 +46,18 @@ CK_DEFINE_KERNEL({name}, Kernel)
 @functools.cache
 def instance_of(pipeline: Pipeline) -> Instance:
     p, c = pipeline.problem, pipeline.config
-    a = _quantized(p.a) if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
+    a = quantized_type(p.a) if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
     name = f"{replace(c, prefetch_k=Config.prefetch_k, raster=Config.raster, fusion=NO_FUSION)}_{_label(p)}"
     source = _SOURCE.format(
         pipeline=pipeline,
         p=p,
         c=c,
         name=name,
-        a=f"QuantizedOnLoad<{a}, {_scheme(p.a_quant)}>" if p.a_quant else a,
-        b=_quantized(p.b),
+        a=f"QuantizedOnLoad<{a}, {scheme_type(p.a_quant)}>" if p.a_quant else a,
+        b=quantized_type(p.b),
         bias=ACTIVATION_DTYPES[p.bias_dtype],
         out=ACTIVATION_DTYPES[p.out_dtype],
-        out_quant=_scheme(p.out_quant) if p.out_quant else "void",
+        out_quant=scheme_type(p.out_quant),
         activation=p.activation.name if p.activation else "none",
         more_policy=", ".join(f".{field} = {value}" for field, value in pipeline.policy_fields().items()),
         template=pipeline.name.capitalize(),
@@ -111,17 +111,6 @@ def _view(operand: Strided | None, *, transpose: bool = False) -> TensorView:
 
 def _row(operand: Strided | None) -> TensorView:
     return TensorView(None, 0, operand.strides[-1] if operand else 0)
-
-
-def _quantized(q: QuantizedType) -> str:
-    block = f"Block{{.k = {q.block_k}, .n = {q.block_rows}}}"
-    return f"Quantized<{q.element.name}, {block}, {SCALE_DTYPES[q.scale_dtype]}, {str(q.has_zeros).lower()}>"
-
-
-def _scheme(scheme: Scheme) -> str:
-    assert scheme.scale_dtype is not None
-    round_up = str(scheme.scale_rounding == "rceil").lower()
-    return f"Scheme<{scheme.element}, {scheme.block[1]}, {SCALE_DTYPES[scheme.scale_dtype]}, {round_up}>"
 
 
 def _label(p: KernelProblem) -> str:

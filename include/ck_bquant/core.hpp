@@ -52,6 +52,9 @@ CK_HOST_DEVICE constexpr T ceil_div(T dividend, T divisor) {
 }
 CK_HOST_DEVICE constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
 
+// A block size that no index reaches. Any tile divides it.
+inline constexpr int whole_axis = 0;
+
 template <class To, class From>
 CK_HOST_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from ck_bquant.gpu.config import Config
 from ck_bquant.gpu.launch import TensorMap
-from ck_bquant.gpu.operands import TUNED_BLOCK_K, KernelProblem, QuantizedType, b_matrix
+from ck_bquant.gpu.operands import TUNED_BLOCK_K, KernelProblem, Layout, QuantizedType, b_matrix
 from ck_bquant.gpu.target import WAVE_SIZE, Target
 from ck_bquant.packing import ceil_div
 from ck_bquant.problem import Problem
@@ -139,6 +139,18 @@ class Pipeline(ABC):
     def weight_bytes(self, n: int, k: int) -> int:
         return n * k * self.problem.b.element.bits // 8
 
+    def memory_bytes(self, sizes: Sizes) -> float:
+        """What must cross the memory bus, with the weights cold and the activations partly in L2."""
+        activations = sizes.m * (sizes.k * self.problem.token_bytes + sizes.n * self.problem.out_dtype.itemsize)
+        return sizes.active_groups * self.weight_bytes(sizes.n, sizes.k) + activations / 2
+
+    def decode_instructions(self, *, to_bf16: bool) -> int:
+        """A wave's count for turning a slab's 128 of K into 16-bit values."""
+        p = self.problem
+        if p.b.element.bits == 8:
+            return 176 if to_bf16 else 80
+        return (88 if p.b.element.default_zero else 184) + (0 if p.b_layout is Layout.shuffled else 48)
+
     @property
     def row_scale_bytes(self) -> int:
         """A row's scale and zero, widened to 32 bits."""
@@ -160,8 +172,3 @@ def tuned_needs(problem: Problem) -> list[Rule]:
         (block_k % TUNED_BLOCK_K == 0, f"blocks that are multiples of {TUNED_BLOCK_K} along K"),
         (b_matrix(problem.b) is not None, "B in contiguous rows that start on 16 bytes, or preshuffled along K"),
     ]
-
-
-def soft_max(*times: float, sharpness: float) -> float:
-    """The longest of times that overlap, though not perfectly."""
-    return float(sum(time**sharpness for time in times) ** (1 / sharpness))

@@ -1,8 +1,11 @@
 """The decode pipeline; see include/ck_bquant/gemm/decode_pipeline.hpp."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+
+import torch
 
 from ck_bquant.gpu.config import Config
 from ck_bquant.gpu.operands import KernelProblem, Layout, QuantizedType, a_matrix
@@ -15,6 +18,7 @@ from ck_bquant.gpu.pipelines.base import (
     is_tuned_fp8,
     tuned_needs,
 )
+from ck_bquant.gpu.pipelines.costs import DECODE_RATES, DecodeWork
 from ck_bquant.gpu.shuffle import SLAB_ROWS
 from ck_bquant.gpu.target import WAVE_SIZE, Target
 from ck_bquant.packing import ALIGNMENT, ceil_div, round_up
@@ -87,8 +91,29 @@ class Decode(Pipeline):
         return ceil_div(sizes.m, self.config.m) * parts
 
     def estimate_us(self, sizes: Sizes) -> float:
-        return 3 + sizes.likely_m_tiles(self.config.m) * sizes.n * sizes.k * 2e-7 * (
-            1 + self.config.m / 64 + self.config.n / 640
+        return DECODE_RATES.estimate(self.work(sizes))
+
+    def work(self, sizes: Sizes) -> DecodeWork:
+        c, p, multiprocessors = self.config, self.problem, self.target.multiprocessors
+        m_tiles = sizes.likely_m_tiles(c.m)
+        per_sm = math.ceil((m_tiles * ceil_div(sizes.n, c.n) if p.is_grouped else self.blocks(sizes)) / multiprocessors)
+        slabs, fragments, runs = c.n // SLAB_ROWS, ceil_div(c.m, FRAGMENT_TOKENS), c.k // p.scale_run(c.k)
+        decoding = self.decode_instructions(to_bf16=p.a == torch.bfloat16 and not p.a_quant) * c.k / 128
+        widening = p.has_token_scales * ceil_div(c.m * c.k, 8 * WAVE_SIZE) * (90 if p.a_quant else 8)
+        return DecodeWork(
+            blocks_per_sm=per_sm,
+            rounds=max(1, per_sm / c.blocks_per_sm),
+            waves=c.waves,
+            turns=ceil_div(sizes.k, c.k * c.waves),
+            stages=c.stages,
+            weight_instructions=slabs * (decoding + fragments * (c.k / 16 + runs * 4 * (1 + p.has_token_scales))),
+            token_instructions=fragments * c.k / 32 + c.m * c.k * p.token_bytes / 256 + widening,
+            weight_bytes=self.weight_bytes(c.n, c.k),
+            token_bytes=min(c.m, sizes.m / m_tiles) * c.k * p.token_bytes,
+            quantizes=p.a_quant is not None,
+            k_tiles=ceil_div(sizes.k, c.k),
+            overlaps_launch=min(1, max(0, c.blocks_per_sm / per_sm - 1)),
+            memory_bytes=self.memory_bytes(sizes),
         )
 
     @property

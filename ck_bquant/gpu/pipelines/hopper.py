@@ -22,6 +22,7 @@ from ck_bquant.gpu.pipelines.base import (
     is_tuned_fp8,
     tuned_needs,
 )
+from ck_bquant.gpu.pipelines.costs import HOPPER_RATES, HopperWork
 from ck_bquant.gpu.shuffle import SLAB_ROWS
 from ck_bquant.gpu.target import WAVE_SIZE, Target
 from ck_bquant.packing import ceil_div, round_up
@@ -126,15 +127,34 @@ class Hopper(Pipeline):
         return min(self.most_tiles(sizes), round_up(self.target.multiprocessors * c.blocks_per_sm, c.cluster))
 
     def estimate_us(self, sizes: Sizes) -> float:
-        c = self.config
-        tiles = sizes.likely_m_tiles(c.m) * ceil_div(sizes.n, c.n) * c.split_k
-        return (
-            4
-            + math.ceil(tiles / self.target.multiprocessors)
-            * (c.m + 40)
-            * (c.n + 20)
-            * (sizes.k / c.split_k + 300)
-            * 3e-7
+        return HOPPER_RATES.estimate(self.work(sizes))
+
+    def work(self, sizes: Sizes) -> HopperWork:
+        c, p = self.config, self.problem
+        tiles = sizes.likely_m_tiles(c.m) * ceil_div(sizes.n, c.n * c.multicast) * c.cluster
+        # Clusters stay within a group of 16 or 18 multiprocessors, so those of three or more leave some out.
+        usable = max(1, self.target.multiprocessors * (1 if c.cluster <= 2 else 0.91) // c.cluster) * c.cluster
+        per_sm = math.ceil(tiles / usable) if sizes.groups == 1 else max(1, tiles / usable + 0.5)
+        outputs = c.m * c.n / p.rows_per_output
+        return HopperWork(
+            depth=ceil_div(ceil_div(sizes.k, c.k), c.split_k) * c.k / 128,
+            tiles_per_sm=per_sm,
+            mean_tiles_per_sm=tiles / self.target.multiprocessors,
+            rounds=math.ceil(per_sm / c.blocks_per_sm),
+            groups=self._groups,
+            mma_cycles=self._slabs * max(c.m, 32) * 2 * p.token_bytes,
+            decode_instructions=self._decode_instructions,
+            scale_instructions=self._scale_instructions,
+            waits=self._has_partial_sums * ceil_div(self._slabs * c.m, _MOST_PASS_TOKENS) * 128 / self._scale_run,
+            stages=128 / c.k,
+            stages_in_flight=c.stages - 1,
+            tile_bytes=c.m * 128 * p.token_bytes / c.multicast + self.weight_bytes(c.n, 128),
+            staged_outputs=outputs * self._stages_out,
+            direct_outputs=outputs * (not self._stages_out) / c.split_k,
+            split_outputs=c.m * c.n * (c.split_k - 1) / c.split_k,
+            cluster=c.cluster,
+            overlaps_launch=per_sm < c.blocks_per_sm,
+            memory_bytes=self.memory_bytes(sizes),
         )
 
     def tensor_maps(self, problem: Problem) -> tuple[TensorMap, ...]:
@@ -195,6 +215,22 @@ class Hopper(Pipeline):
         band_rows = math.gcd(c.n // p.halves, 128, p.b.block_rows)
         per_run = isinstance(p.a, QuantizedType) and p.a.block_k != WHOLE_AXIS
         return c.n // band_rows if per_run and band_rows >= 64 and not p.b.has_zeros else 0
+
+    @cached_property
+    def _decode_instructions(self) -> int:
+        p = self.problem
+        if p.has_token_scales:
+            return self._slabs * (84 if p.b.element.bits == 4 else 4)
+        scales_weights = not self._has_partial_sums and p.b.block_k != WHOLE_AXIS
+        return self._slabs * (
+            self.decode_instructions(to_bf16=p.a == torch.bfloat16) + scales_weights * 8 * p.b.element.bits
+        )
+
+    @cached_property
+    def _scale_instructions(self) -> float:
+        a = self.problem.a
+        has_two_factors = isinstance(a, QuantizedType) and a.block_k != WHOLE_AXIS and not self._bands
+        return self._has_partial_sums * (1 + has_two_factors) * self._slabs * self.config.m / 2 * 128 / self._scale_run
 
     @cached_property
     def _stage_bytes(self) -> int:

@@ -9,9 +9,10 @@ import torch
 from ck_bquant.encoding import scales_to_keep
 from ck_bquant.formats import ACTIVATION_DTYPES, FLOAT_DTYPES
 from ck_bquant.gpu.backend import Machine
+from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.launch import Launch
 from ck_bquant.gpu.outputs import QuantizedOutput
-from ck_bquant.gpu.quant.launches import Job, grid_type, scheme_type
+from ck_bquant.gpu.quant.launches import Job, grid_type
 from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, band_policy, span_policy, whole_row_policy
 from ck_bquant.groups import padded_rows
 from ck_bquant.packing import ceil_div

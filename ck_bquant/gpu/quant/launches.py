@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ck_bquant.formats import FLOAT_DTYPES
+from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.launch import Instance, Launch
+from ck_bquant.gpu.operands import WHOLE_AXIS
 from ck_bquant.gpu.quant.tiling import PIECE, Policy
 from ck_bquant.packing import ceil_div
 from ck_bquant.problem import Strided
@@ -59,16 +61,8 @@ def _divisor(value: int) -> tuple[int, int, int]:
     return value, ceil_div(1 << shift, value), shift
 
 
-def scheme_type(scheme: Scheme | None) -> str:
-    if scheme is None:
-        return "void"
-    assert scheme.scale_dtype is not None
-    rounds_up = str(scheme.scale_rounding == "rceil").lower()
-    return f"Scheme<{scheme.element}, {scheme.block[1]}, {FLOAT_DTYPES[scheme.scale_dtype]}, {rounds_up}>"
-
-
 def grid_type(dtype: torch.dtype, block: tuple[int, int]) -> str:
-    return f"ScaleGrid<{FLOAT_DTYPES[dtype]}, {block[0]}, {block[1]}>"
+    return f"ScaleGrid<{FLOAT_DTYPES[dtype]}, {max(block[0], WHOLE_AXIS)}, {max(block[1], WHOLE_AXIS)}>"
 
 
 @dataclass(frozen=True)

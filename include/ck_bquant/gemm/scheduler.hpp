@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ck_bquant/gemm/problem.hpp"
+#include "ck_bquant/quant/reduce.hpp"
 #include "ck_bquant/tile/fragment.hpp"
 
 namespace ck_bquant {
@@ -126,7 +127,8 @@ class GroupedScheduler {
       }
 
       // One group of one lane holds the tile; in the others `rest` is too large, or has wrapped around.
-      u32 rest = index - sum_of_lower_lanes(lane_tiles), group = 0, begin = 0, end = 0, tile = 0;
+      u32 rest = index - scan_lanes(lane_tiles, [](u32 a, u32 b) { return a + b; }) + lane_tiles;
+      u32 group = 0, begin = 0, end = 0, tile = 0;
       CK_UNROLL
       for (int i = 0; i < groups_per_lane; rest -= tiles_of(i++)) {
         if (rest < tiles_of(i)) group = first_group + i, begin = ends[i], end = ends[i + 1], tile = rest;
@@ -149,17 +151,6 @@ class GroupedScheduler {
   }
 
   static CK_DEVICE u32 m_tiles(int begin, int end) { return ceil_div<u32>(max(end - begin, 0), policy.tile.m); }
-
-  static CK_DEVICE u32 sum_of_lower_lanes(u32 value) {
-    u32 lower = 0;
-    CK_UNROLL
-    for (int mask = 1; mask < arch::wave_size; mask *= 2) {
-      const u32 other = arch::value_of_xor_lane(value, mask);
-      if (arch::lane_index() & mask) lower += other;
-      value += other;
-    }
-    return lower;
-  }
 
   const GemmArgs& args;
   u32 index;

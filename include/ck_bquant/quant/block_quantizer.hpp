@@ -6,8 +6,6 @@
 
 namespace ck_bquant {
 
-inline constexpr int whole_axis = -1;
-
 // Blocks of `size` neighbours in a row. `round_up` is scale_rounding="rceil", which concerns e8m0 scales only.
 template <class ElementType, int size, class ScaleType, bool round_up = true>
 struct Scheme {

@@ -6,9 +6,6 @@
 
 namespace ck_bquant {
 
-// A block size that no index reaches. Any tile divides it.
-inline constexpr int whole_axis = 0;
-
 struct Block {
   int k, n;
 };
