@@ -19,6 +19,13 @@ def differentiable_gemm(
     return activation.function(sums).to(dtype) if activation else sums
 
 
+def straight_through(out: torch.Tensor, a: torch.Tensor, b: QuantTensor, gemm: Callable[..., Any]) -> torch.Tensor:
+    """`out`, the product of a quantized `a` and `b`, with the gradient that the dense `a` would get."""
+    if not (torch.is_grad_enabled() and a.requires_grad):
+        return out
+    return out + gemm(a - a.detach(), b)  # type: ignore[no-any-return]
+
+
 def group_of_each_row(offsets: torch.Tensor, rows: int) -> torch.Tensor:
     """Rows past the last group get len(offsets)."""
     return torch.searchsorted(offsets.contiguous(), torch.arange(rows, device=offsets.device), right=True)

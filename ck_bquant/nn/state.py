@@ -47,8 +47,7 @@ def from_state(state: Mapping[str, torch.Tensor], like: QuantTensor) -> QuantTen
     return weight
 
 
-def overwrite(target: QuantTensor, source: QuantTensor) -> None:
-    """Copies an equally quantized tensor into the memory of `target`, in whatever order that has."""
+def check_overwrite(target: QuantTensor, source: QuantTensor) -> None:
     if target.device.type == "meta":
         raise ValueError("the layer is on the meta device; expected assign=True, or to_empty() before loading")
     if target.scales.dtype not in (source.scales.dtype, torch.float32):
@@ -56,6 +55,11 @@ def overwrite(target: QuantTensor, source: QuantTensor) -> None:
             f"the stored scales are {source.scales.dtype}; expected this layer's {target.scales.dtype}, "
             "or assign=True to keep them as they are"
         )
+
+
+@torch.no_grad()
+def overwrite(target: QuantTensor, source: QuantTensor) -> None:
+    """Copies an equally quantized tensor into the memory of `target`, in whatever order that has."""
     if target.packed_axis == -2:
         target, source = target.mT, source.mT
     codes = source.to(target.device).codes()

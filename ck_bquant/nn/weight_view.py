@@ -26,13 +26,17 @@ class WeightView(torch.Tensor):
     """
 
     source: QuantTensor
+    order: torch.Tensor | None
+    """Which of this matrix's columns each column of `source` is."""
 
     @staticmethod
-    def __new__(cls: type[WeightView], source: QuantTensor, dtype: torch.dtype) -> WeightView:
+    def __new__(
+        cls: type[WeightView], source: QuantTensor, dtype: torch.dtype, order: torch.Tensor | None = None
+    ) -> WeightView:
         # Views of a tensor must agree with it on inference mode, and a layer's weight is not an inference tensor.
         with torch.inference_mode(False):
             view = torch.Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=source.device)
-        view.source = source
+        view.source, view.order = source, order
         return view
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -52,8 +56,8 @@ class WeightView(torch.Tensor):
         if _writes_to_view(func, args, kwargs):
             raise TypeError(READ_ONLY)
         if func is aten.detach.default:
-            return WeightView(args[0].source, args[0].dtype)
-        if func is aten.t.default:
+            return WeightView(args[0].source, args[0].dtype, args[0].order)
+        if func is aten.t.default and args[0].order is None:
             return WeightView(args[0].source.mT, args[0].dtype)
         if not kwargs and (product := _as_gemm(func, args)) is not None:
             return product
@@ -63,7 +67,8 @@ class WeightView(torch.Tensor):
 
 def _dequantized(view: WeightView) -> torch.Tensor:
     with torch.inference_mode(False):  # as in __new__, for the operation may return a view of this
-        return view.source.dequantize(view.dtype)
+        values = view.source.dequantize(view.dtype)
+        return values if view.order is None else values[:, view.order.argsort()]
 
 
 def _writes_to_view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -83,6 +88,6 @@ def _as_gemm(func: Any, args: Sequence[Any]) -> torch.Tensor | None:
         a, b, bias = args[0], args[1].t(), args[2] if len(args) > 2 else None
     else:
         return None
-    if isinstance(a, WeightView) or not isinstance(b, WeightView):
+    if isinstance(a, WeightView) or not isinstance(b, WeightView) or b.order is not None:
         return None
     return gemm(a, b.source, bias=bias) if bias is None or bias.shape == b.shape[1:] else None
