@@ -34,6 +34,8 @@ CK_DEVICE u8* shared_memory() {
   return memory;
 }
 CK_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+// Adds 1 to a counter in shared memory, atomically, and returns what it held.
+CK_DEVICE int count_up(int* counter) { return atomicAdd(counter, 1); }
 
 // Makes the compiler produce `value` here, and forget how.
 CK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }

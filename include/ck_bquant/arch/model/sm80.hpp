@@ -61,6 +61,7 @@ u32 wave_sum(u32 value);
 
 u8* shared_memory();
 u32 shared_address(const void* pointer);
+inline int count_up(int* counter) { return (*counter)++; }
 
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
