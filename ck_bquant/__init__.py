@@ -3,6 +3,7 @@
 from ck_bquant import nn
 from ck_bquant.conversion import cast
 from ck_bquant.groups import padded_offsets
+from ck_bquant.moe_layer import moe
 from ck_bquant.nn import quantize_model, warm
 from ck_bquant.norms import add_rms_norm_quantize, rms_norm_quantize
 from ck_bquant.ops import explain, gemm, grouped_gemm, linear
@@ -24,6 +25,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "linear",
+    "moe",
     "nn",
     "padded_offsets",
     "quantize",

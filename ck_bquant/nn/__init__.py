@@ -1,7 +1,8 @@
 """Quantized layers, and what puts them into a model."""
 
 from ck_bquant.nn.convert import UnquantizedWarning, quantize_model
+from ck_bquant.nn.experts import QuantExperts
 from ck_bquant.nn.linear import QuantLinear
 from ck_bquant.nn.warmup import warm
 
-__all__ = ["QuantLinear", "UnquantizedWarning", "quantize_model", "warm"]
+__all__ = ["QuantExperts", "QuantLinear", "UnquantizedWarning", "quantize_model", "warm"]

@@ -123,7 +123,7 @@ class QuantKernels:
         # Besides the inputs, a lane keeps the values as floats across the sum of their squares.
         held_bytes = x.itemsize * (1 + adds) + weight.itemsize + 2
         policy = whole_row_policy(shape[-1], scheme.block[1], held_bytes, config)
-        if policy is None or not _has_row_quantizer(scheme):
+        if policy is None or not has_row_quantizer(scheme):
             return None
         output = QuantizedOutput(shape, scheme, self.device)
         operands = {"x": Strided.of(x), "weight": Strided.of(weight), "out": output.data, "scales": output.scales}
@@ -204,7 +204,7 @@ class QuantKernels:
         self, x: torch.Tensor, scheme: Scheme, out_type: str, outputs: Mapping[str, Strided], config: QuantizeConfig
     ) -> Callable[..., None] | None:
         """For blocks within a row, or of a whole matrix. The result takes the pointers of x and the outputs."""
-        if not _has_row_quantizer(scheme) and not (_has_quantizer(scheme) and scheme.block == (-1, -1)):
+        if not has_row_quantizer(scheme) and not (_has_quantizer(scheme) and scheme.block == (-1, -1)):
             return None
         source, columns = f"PlainRows<{FLOAT_DTYPES[x.dtype]}, aligned>", x.shape[-1]
         job = Job(x.shape, {"x": Strided.of(x), **outputs}, span_policy(columns, scheme.block[1], config), config)
@@ -249,7 +249,7 @@ def _has_quantizer(scheme: Scheme) -> bool:
     return scheme.element in _FLOAT_ELEMENTS and scheme.scale_dtype in (torch.float32, E8M0)
 
 
-def _has_row_quantizer(scheme: Scheme) -> bool:
+def has_row_quantizer(scheme: Scheme) -> bool:
     return _has_quantizer(scheme) and scheme.block[0] == 1 and scheme.block[1] in (-1, *BLOCK_SIDES)
 
 

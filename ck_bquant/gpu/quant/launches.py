@@ -39,7 +39,7 @@ CK_DEFINE_KERNEL({name}, Kernel)
 """
 
 
-class _Stack(ctypes.Structure):
+class Stack(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3))
 
 
@@ -47,7 +47,7 @@ class _QuantArgs(ctypes.Structure):
     """Field for field as include/ck_bquant/quant/piece.hpp declares it."""
 
     _fields_ = (
-        *((name, _Stack) for name in _OPERANDS),
+        *((name, Stack) for name in _OPERANDS),
         ("columns", ctypes.c_int64),
         *((name, ctypes.c_int32) for name in ("rows", "band_out_rows", "groups", "partial_count")),
         *((name, ctypes.c_uint32 * 3) for name in ("tiles_down", "tiles_across")),
@@ -127,7 +127,7 @@ class Job:
             name=name,
         )
         arguments = _QuantArgs(
-            **{role: _Stack(None, (0, 0, *each.strides)[-3:]) for role, each in self.operands.items()},
+            **{role: Stack(None, (0, 0, *each.strides)[-3:]) for role, each in self.operands.items()},
             columns=self.shape[-1],
             rows=self.shape[-2],
             tiles_down=_divisor(tiles[0]),

@@ -10,6 +10,22 @@ CK_DEVICE float amax_of_pieces(const Vector<Piece<X>, count>& pieces) {
   return amax_of<X>(bit_cast<Words<X, count * piece_size>>(pieces));
 }
 
+// `shared_amax()` is called only where a block is a whole row or more.
+template <class S, class X, int count, class Amax>
+CK_DEVICE auto quantize_pieces(const Vector<Piece<X>, count>& pieces, Amax shared_amax) {
+  Vector<QuantizedPiece<S, piece_size>, count> results;
+  if constexpr (S::block_size == whole_axis) {
+    const BlockQuantizer<S> quantizer(shared_amax());
+    CK_UNROLL
+    for (int i = 0; i < count; ++i)
+      results[i] = {quantizer.encode(widen_words<X, piece_size>(pieces[i])), quantizer.scale};
+  } else {
+    CK_UNROLL
+    for (int i = 0; i < count; ++i) results[i] = quantize_piece<S, X, piece_size>(pieces[i]);
+  }
+  return results;
+}
+
 // The first pass over a matrix with one scale. Each of its `partial_count` blocks takes every so-manyth tile.
 template <Policy policy, class Source>
 struct PartialAmaxKernel : RowKernel<policy, void> {
@@ -32,8 +48,8 @@ struct PartialAmaxKernel : RowKernel<policy, void> {
 template <class S, int block_rows, class Out, bool aligned>
 class QuantizedWindow {
  public:
-  CK_DEVICE QuantizedWindow(const QuantArgs& args, const Origin& origin)
-      : out(args.out, origin), scales(args.scales, origin) {}
+  CK_DEVICE QuantizedWindow(const Stack& codes, const Stack& grid, const Origin& origin)
+      : out(codes, origin), scales(grid, origin) {}
 
   CK_DEVICE void store(const Place& place, const QuantizedPiece<S, piece_size>& piece) const {
     if constexpr (is_same<Out, typename S::Element>) {
@@ -60,18 +76,9 @@ struct QuantizeRows : Source {
   template <Policy policy>
   CK_DEVICE static void run(const QuantArgs& args, const RowTile<policy>& tile) {
     const auto pieces = Source::load(args, tile);
-    const QuantizedWindow<S, block_rows, Out, Source::aligned> out(args, tile.origin);
+    const QuantizedWindow<S, block_rows, Out, Source::aligned> out(args.out, args.scales, tile.origin);
     // Quantizing comes before any store, whose branch would keep the pieces' exchanges from overlapping.
-    QuantizedPiece<S, piece_size> results[policy.pieces];
-    if constexpr (S::block_size == whole_axis) {
-      const BlockQuantizer<S> quantizer(shared_amax(args, tile, pieces));
-      CK_UNROLL
-      for (int i = 0; i < policy.pieces; ++i)
-        results[i] = {quantizer.encode(widen_words<X, piece_size>(pieces[i])), quantizer.scale};
-    } else {
-      CK_UNROLL
-      for (int i = 0; i < policy.pieces; ++i) results[i] = quantize_piece<S, X, piece_size>(pieces[i]);
-    }
+    const auto results = quantize_pieces<S, X>(pieces, [&] { return shared_amax(args, tile, pieces); });
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) out.store(tile.place(i), results[i]);
   }

@@ -21,6 +21,9 @@ class RowTile {
     values_left = row < args.rows ? int(min<i64>(args.columns - origin.column, policy.pieces * step)) : 0;
   }
 
+  // For a tile that holds whole rows. A lane whose row is absent has 0 `columns`.
+  CK_DEVICE RowTile(const Origin& origin, int columns) : origin(origin), values_left(columns - int(origin.column)) {}
+
   // Of this lane's `i`th piece. Neighbouring lanes hold neighbouring pieces, so a wave moves whole lines.
   CK_DEVICE Place place(int i) const { return {0, i * step, min(values_left - i * step, piece_size)}; }
 

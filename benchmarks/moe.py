@@ -1,0 +1,242 @@
+"""Times whole MoE layers on a GPU and writes a CSV.
+
+python benchmarks/moe.py --out moe.csv
+python benchmarks/moe.py --kernels --cases qwen3_w4a16           # also each of the four launches alone
+python benchmarks/moe.py --peers humming transformers            # beside ours, on the Qwen3 cases
+python benchmarks/moe.py --peers humming --compile-only --cases qwen3_w8a8 --tokens 16    # run several side by side
+
+Humming's time is that of its two GEMMs alone, each with the better of dependent launch on and off. Transformers' is
+that of its whole bf16 layer. Every call has its own routing, and reads weights that L2 does not hold.
+"""
+
+import argparse
+import copy
+import csv
+import functools
+import itertools
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import ck_bquant as ck
+from ck_bquant.gpu.cuda import CudaMachine
+from ck_bquant.gpu.moe import prepare_layer
+from ck_bquant.moe_problem import Experts
+from ck_bquant.timing import Call, cold_copies, host_time, time_calls
+
+SECONDS = 0.02
+WEIGHT_COPIES = 2
+MOST_ROUTINGS = 32
+HUMMING_FORMATS = {
+    "int4_g128": {"dtype": "int4", "group_size": 128},
+    "fp8_block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
+    "fp8_g128": {"dtype": "float8e4m3", "group_size": 128},
+    None: {},
+}
+
+
+@dataclass(frozen=True)
+class Shape:
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    shards: int = 1
+    """The router chooses among the experts of this many GPUs."""
+    activation: str = "swiglu"
+    has_bias: bool = False
+
+    @property
+    def stacks(self) -> tuple[tuple[int, int, int], ...]:
+        return (self.experts, 2 * self.intermediate, self.hidden), (self.experts, self.hidden, self.intermediate)
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: Shape
+    scheme: str
+    a_quant: str | None = None
+    skew: float = 0
+    """An expert's popularity is its rank to the minus this power."""
+
+
+QWEN3 = Shape(128, 8, 2048, 768)
+CASES = {
+    "qwen3_w4a16": Case(QWEN3, "int4_g128"),
+    "qwen3_w8a8": Case(QWEN3, "fp8_block", "fp8_g128"),
+    "qwen3_w4a16_skewed": Case(QWEN3, "int4_g128", skew=1),
+    "qwen3_w8a8_skewed": Case(QWEN3, "fp8_block", "fp8_g128", skew=1),
+    "mixtral_w4a16": Case(Shape(8, 2, 4096, 14336), "int4_g128"),
+    "gpt_oss_mxfp4": Case(Shape(32, 4, 2880, 2880, activation="clamped_swiglu", has_bias=True), "mxfp4"),
+    "deepseek_shard_w8a8": Case(Shape(32, 8, 7168, 2048, shards=8), "fp8_block", "fp8_g128"),
+}
+
+
+def randn(*shape: int, scale: float = 1) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, scale)
+
+
+@functools.cache
+def our_layers(shape: Shape, scheme: str, a_quant: str | None) -> list[ck.nn.QuantExperts]:
+    gate_up, down = (ck.quantize(randn(*stack, scale=0.02), scheme) for stack in shape.stacks)
+    first, second = (randn(*stack[:2]) if shape.has_bias else None for stack in shape.stacks)
+    options = {"gate_up_bias": first, "down_bias": second, "activation": shape.activation, "a_quant": a_quant}
+    layer = ck.nn.QuantExperts(gate_up, down, **options)
+    return [layer, *(copy.deepcopy(layer) for _ in range(WEIGHT_COPIES - 1))]
+
+
+@functools.cache
+def inputs(shape: Shape, skew: float, tokens: int) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """x, the ids and their weights, for enough calls to keep four-bit weights cold."""
+    used = min(tokens * shape.top_k / shape.shards, shape.experts)
+    count = min(cold_copies(int(used * 3 * shape.hidden * shape.intermediate / 2)), MOST_ROUTINGS // WEIGHT_COPIES)
+    choices, x = shape.experts * shape.shards, randn(tokens, shape.hidden)
+    calls = []
+    for _ in range(count * WEIGHT_COPIES):
+        popularity = (torch.randperm(choices, device="cuda") + 1.0) ** -skew
+        ids = torch.multinomial(popularity.expand(tokens, choices), shape.top_k)
+        calls.append((x, ids, randn(tokens, shape.top_k).softmax(1)))
+    return calls
+
+
+def layer_calls(layers: list[torch.nn.Module], case: Case, tokens: int) -> list[Call]:
+    pairs = zip(itertools.cycle(layers), inputs(case.shape, case.skew, tokens))
+    return [partial(layer, *arguments) for layer, arguments in pairs]
+
+
+def kernel_calls(layer: ck.nn.QuantExperts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> dict:
+    stacks, biases = (layer.gate_up, layer.down), (layer.gate_up_bias, layer.down_bias)
+    experts = Experts.checked(*(stack.mT.description for stack in stacks), *biases, layer.activation, layer.a_quant)
+    fused = prepare_layer(CudaMachine(), experts, x, ids, weights)
+    rows, positions, offsets = fused.dispatch(x, ids)
+    gate_up = partial(fused.gate_up, rows, stacks[0], biases[0], offsets)
+    down = partial(fused.down, gate_up(), stacks[1], biases[1], offsets)
+    combine = partial(fused.combine, down(), positions, weights)
+    return {"dispatch": partial(fused.dispatch, x, ids), "gate_up": gate_up, "down": down, "combine": combine}
+
+
+@functools.cache
+def humming_layers(stack: tuple[int, int, int], scheme: str, a_quant: str | None) -> list[torch.nn.Module]:
+    from humming.layer import HummingLayer
+
+    experts, n, k = stack
+    formats = dict(HUMMING_FORMATS[scheme]), dict(HUMMING_FORMATS[a_quant])
+    layers = [HummingLayer(n, k, *formats, num_experts=experts, torch_dtype=torch.bfloat16) for _ in range(2)]
+    for layer in layers:
+        layer.cuda().load_from_unquantized(randn(*stack, scale=0.02))
+        layer.transform()
+    return layers
+
+
+def humming_calls(case: Case, tokens: int, gemm: int, dependent: bool) -> list[Call]:
+    """Its first GEMM gathers the tokens, and its second reads a row for each slot."""
+    from humming.testing.data import generate_moe_tensors
+    from humming.tune import get_heuristics_config
+
+    shape, slots = case.shape, tokens * case.shape.top_k
+    layers = humming_layers(shape.stacks[gemm], case.scheme, case.a_quant)
+    tuning = get_heuristics_config(layers[0].humming_config, shape_m=slots, gemm_type="indexed")
+    options = {
+        "top_k": 1 if gemm else shape.top_k,
+        "compute_config": json.dumps({"gemm_type": "indexed"}),
+        "tuning_config": json.dumps({**tuning, "use_pdl": dependent}),
+        "use_pdl": dependent,
+    }
+    x, calls = randn(slots if gemm else tokens, shape.stacks[gemm][2]), []
+    for layer, (_, ids, _) in zip(itertools.cycle(layers), inputs(shape, case.skew, tokens)):
+        schedule = generate_moe_tensors(ids.int(), shape.experts, "indexed", int(tuning["block_shape"][0]))[2:]
+        named = dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), schedule, strict=True))
+        calls.append(partial(layer, x, **named, **options))
+    return calls
+
+
+@functools.cache
+def transformers_layer(shape: Shape) -> torch.nn.Module:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+
+    sizes = {"num_experts": shape.experts, "hidden_size": shape.hidden, "moe_intermediate_size": shape.intermediate}
+    with torch.device("meta"):
+        layer = Qwen3MoeExperts(Qwen3MoeConfig(**sizes, experts_implementation="grouped_mm"))
+    layer.gate_up_proj, layer.down_proj = (
+        torch.nn.Parameter(randn(*stack, scale=0.02), requires_grad=False) for stack in shape.stacks
+    )
+    return layer
+
+
+def our_calls(case: Case, tokens: int) -> list[Call]:
+    return layer_calls(our_layers(case.shape, case.scheme, case.a_quant), case, tokens)
+
+
+def timed(calls: list[Call]) -> float:
+    return time_calls(calls, "cuda", SECONDS)
+
+
+def measure(case: Case, tokens: int, options: argparse.Namespace) -> Iterator[tuple[str, float]]:
+    calls = our_calls(case, tokens)
+    yield "ck_bquant", timed(calls)
+    if tokens == 1:
+        yield "ck_bquant host", host_time(calls[0], "cuda")
+    if options.kernels:
+        parts = [kernel_calls(call.func, *call.args) for call in calls]
+        yield from ((f"ck_bquant {name}", timed([each[name] for each in parts])) for name in parts[0])
+    if case.shape is QWEN3 and "humming" in options.peers:
+        best = (min(timed(humming_calls(case, tokens, gemm, each)) for each in (False, True)) for gemm in (0, 1))
+        yield "humming", sum(best)
+    if case.shape is QWEN3 and "transformers" in options.peers and not case.a_quant:
+        yield "transformers", timed(layer_calls([transformers_layer(case.shape)], case, tokens))
+
+
+def compile_humming(cells: list[tuple[str, int]]) -> None:
+    for (name, tokens), gemm, dependent in itertools.product(cells, (0, 1), (False, True)):
+        if CASES[name].shape is QWEN3:
+            humming_calls(CASES[name], tokens, gemm, dependent)[0]()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 1024, 4096])
+    parser.add_argument("--peers", nargs="+", choices=("humming", "transformers"), default=[])
+    parser.add_argument("--kernels", action="store_true", help="also time each launch alone")
+    parser.add_argument("--compile-only", action="store_true", help="fill the peers' kernel caches, or else ours")
+    parser.add_argument("--out", type=Path, default=Path("moe.csv"))
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU")
+    if min(options.tokens) < 1:
+        parser.error(f"--tokens has {min(options.tokens)}; expected positive counts")
+
+    torch.manual_seed(0)
+    cells = list(itertools.product(options.cases, options.tokens))
+    if options.compile_only and "humming" in options.peers:
+        return compile_humming(cells)
+    first_calls = [our_calls(CASES[name], tokens)[0] for name, tokens in cells]
+    with ThreadPoolExecutor() as pool:  # compiles
+        list(pool.map(lambda call: call() is None, first_calls))
+    if options.compile_only:
+        return None
+
+    print(torch.cuda.get_device_name())
+    ratios = defaultdict(list)
+    with options.out.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(("case", "tokens", "timed", "us"))
+        for name, tokens in cells:
+            times = dict(measure(CASES[name], tokens, options))
+            writer.writerows((name, tokens, what, round(us, 2)) for what, us in times.items())
+            print(name, tokens, *(f"{what} {us:.1f}" for what, us in times.items()), sep=" | ", flush=True)
+            for peer in times.keys() & options.peers:
+                ratios[name, peer].append(times[peer] / times["ck_bquant"])
+    for (name, peer), each in ratios.items():
+        print(f"{name}: {peer} takes {statistics.geometric_mean(each):.2f} times as long (geometric mean)")
+
+
+if __name__ == "__main__":
+    main()

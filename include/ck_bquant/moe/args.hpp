@@ -1,0 +1,30 @@
+// What the kernels on both sides of the experts' GEMMs share.
+//
+// A slot is one of a token's top-k choices. Each slot that names an expert gets a row of the GEMMs' matrices.
+#pragma once
+
+#include "ck_bquant/quant/piece.hpp"
+
+namespace ck_bquant::moe {
+
+using quant::Stack;
+
+struct Args {
+  Stack x, weights;
+  const void* ids;      // of each slot
+  int* positions;       // each slot's row, or no_row
+  int* offsets;         // each expert's end row
+  void *rows, *scales;  // sorted by expert
+  void* out;
+  int tokens, tokens_per_block;
+};
+
+inline constexpr int no_row = -1;
+
+// A row-major matrix. With its width known to the compiler, a row's address takes one instruction.
+template <int width>
+CK_DEVICE Stack matrix_at(void* data) {
+  return {data, 0, width, 1};
+}
+
+}  // namespace ck_bquant::moe
