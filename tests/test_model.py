@@ -58,12 +58,6 @@ def test_t5_which_reads_its_weights_dtype():
     assert model(torch.arange(9)[None]).last_hidden_state.dtype == torch.bfloat16
 
 
-def test_experts_are_named_in_a_warning():
-    model = tiny(transformers.MixtralConfig(**SIZES, intermediate_size=32, num_key_value_heads=4))
-    with pytest.warns(ck.nn.UnquantizedWarning, match=r"experts\.gate_up_proj"):
-        assert logit_error(model, "int4_g32", torch.arange(9)[None]) < 1e-3
-
-
 @pytest.mark.download
 def test_smollm_logits():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

@@ -1,0 +1,147 @@
+"""QuantExperts and quantize_model, against transformers' own experts on dequantized weights."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from transformers.activations import ACT2FN
+
+import ck_bquant as ck
+from ck_bquant.nn import QuantExperts, QuantLinear, UnquantizedWarning
+
+pytestmark = pytest.mark.filterwarnings("error::ck_bquant.nn.UnquantizedWarning")
+
+EXPERTS, TOP_K, HIDDEN = 8, 2, 64
+SIZES = {
+    **{"vocab_size": 99, "hidden_size": HIDDEN, "intermediate_size": 96, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": TOP_K, "initializer_range": 0.1},
+}
+FAMILIES = {
+    "mixtral": {"num_local_experts": EXPERTS},
+    "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": 32},
+    "deepseek_v3": {
+        **{"n_routed_experts": EXPERTS, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "n_group": 2},
+        **{"topk_group": 1, "q_lora_rank": 32, "kv_lora_rank": 32},
+    },
+    "granitemoe": {"num_local_experts": EXPERTS},
+    "gpt_oss": {"num_local_experts": EXPERTS, "head_dim": 16},
+}
+# The GPU compiles kernels for each family's sizes, so it gets one family of each layout.
+PLACED = [
+    *((family, "cpu") for family in FAMILIES),
+    *(pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("qwen3_moe", "gpt_oss")),
+]
+
+
+def tiny(family, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **{**SIZES, **FAMILIES.get(family, {}), **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            torch.nn.init.normal_(parameter)
+    return model
+
+
+def modules_of(model, kind):
+    return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
+
+
+@torch.no_grad()
+def quantized_and_reference(model, scheme="int4_g32", **options):
+    reference = copy.deepcopy(model).float()
+    ck.quantize_model(model, scheme, **options)
+    for name, layer in modules_of(model, QuantLinear).items():
+        reference.get_submodule(name).weight.copy_(layer.qweight.dequantize())
+    for name, layer in modules_of(model, QuantExperts).items():
+        dense = reference.get_submodule(name)
+        for stack, weight in ((dense.gate_up_proj, layer.gate_up), (dense.down_proj, layer.down)):
+            (stack.mT if dense.is_transposed else stack).copy_(weight.dequantize())
+    return model, reference
+
+
+def error(out, expected):
+    return ((out.float() - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize(("family", "device"), PLACED)
+@torch.no_grad()
+def test_experts_match_transformers_under_each_routing(family, device):
+    model, reference = quantized_and_reference(tiny(family).to(device, torch.bfloat16))
+    name, experts = modules_of(model, QuantExperts).popitem()
+    tokens = 40
+    x, weights = (5 * torch.randn(tokens, HIDDEN)).bfloat16().to(device), torch.rand(tokens, TOP_K).to(device)
+    even = torch.arange(tokens * TOP_K).view(tokens, TOP_K) % EXPERTS
+    skewed = torch.multinomial(0.4 ** torch.arange(EXPERTS).expand(tokens, -1), TOP_K)
+    for ids in (even, skewed, torch.full_like(even, 3)):
+        out = experts(x, ids.to(device), weights)
+        assert out.dtype == torch.bfloat16
+        assert error(out, reference.get_submodule(name)(x.float(), ids.to(device), weights)) < 1e-2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_whole_model_has_the_logits_and_gradients_of_its_dequantized_twin(family):
+    model, reference = quantized_and_reference(tiny(family))
+    assert not [name for name, parameter in model.named_parameters() if parameter.ndim == 3]
+    tokens = torch.arange(3, 21).view(2, 9)
+    outputs = [each(tokens, labels=tokens) for each in (model, reference)]
+    assert error(outputs[0].logits, outputs[1].logits) < 1e-3
+    for output in outputs:
+        output.loss.backward()
+    assert error(*(each.get_input_embeddings().weight.grad for each in (model, reference))) < 1e-3
+    assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2, do_sample=False).shape == (2, 11)
+
+
+@pytest.mark.parametrize(
+    ("function", "activation"), [("gelu", "geglu"), ("gelu_new", "geglu_tanh"), ("gelu_pytorch_tanh", "geglu_tanh")]
+)
+def test_the_activation_is_the_models(function, activation):
+    model = ck.quantize_model(tiny("mixtral", hidden_act=function), "int4_g32")
+    assert {layer.activation for layer in modules_of(model, QuantExperts).values()} == {activation}
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("mixtral", lambda experts: setattr(experts, "act_fn", ACT2FN["relu"])),
+        ("mixtral", lambda experts: experts.register_forward_hook(lambda *_: None)),
+        ("mixtral", lambda experts: setattr(experts, "forward", lambda x, ids, weights: x)),
+        ("gpt_oss", lambda experts: setattr(experts, "limit", 10.0)),
+    ],
+)
+def test_experts_that_compute_something_else_are_left_and_named(family, change):
+    model = tiny(family)
+    change(model.model.layers[0].mlp.experts)
+    with pytest.warns(UnquantizedWarning, match=r"layers\.0\.mlp\.experts\.gate_up_proj"):
+        ck.quantize_model(model, "int4_g32")
+    assert list(modules_of(model, QuantExperts)) == ["model.layers.1.mlp.experts"]
+
+
+def test_skip_leaves_experts_and_a_quant_reaches_every_layer():
+    model = ck.quantize_model(tiny("mixtral"), "mxfp4", a_quant="mxfp8", skip=["layers.0.mlp.experts.*_proj"])
+    assert list(modules_of(model, QuantExperts)) == ["model.layers.1.mlp.experts"]
+    assert {layer.a_quant for layer in modules_of(model, QuantLinear | QuantExperts).values()} == {ck.SCHEMES["mxfp8"]}
+    with pytest.warns(UnquantizedWarning, match="experts: already quantized in another way"):
+        ck.quantize_model(model, "mxfp4", a_quant="fp8_row")
+
+
+def test_a_router_that_is_a_linear_layer_stays_dense():
+    block = torch.nn.ModuleDict(
+        {"gate": torch.nn.Linear(32, 4), "experts": torch.nn.Sequential(torch.nn.Linear(32, 8))}
+    )
+    model = torch.nn.ModuleDict({"block": block, "gate": torch.nn.Linear(32, 4)})
+    assert list(modules_of(ck.quantize_model(model, "int4_g32"), QuantLinear)) == ["block.experts.0", "gate"]
+
+
+@torch.no_grad()
+def test_experts_survive_casts_copies_and_state_dicts():
+    first, second = modules_of(ck.quantize_model(tiny("gpt_oss"), "int4_g32_zp"), QuantExperts).values()
+    inputs = torch.randn(5, HIDDEN), torch.randint(EXPERTS, (5, TOP_K)), torch.rand(5, TOP_K)
+    expected = first(*inputs)
+    assert not torch.equal(second(*inputs), expected)
+    second.load_state_dict(first.state_dict())
+    for other in (second, copy.deepcopy(first), pickle.loads(pickle.dumps(first))):
+        assert torch.equal(other(*inputs), expected)
+    assert torch.equal(second.half().down.dequantize(), first.down.dequantize())
