@@ -4,7 +4,7 @@ from ck_bquant import nn
 from ck_bquant.conversion import cast
 from ck_bquant.groups import padded_offsets
 from ck_bquant.moe_layer import moe
-from ck_bquant.nn import quantize_model, warm
+from ck_bquant.nn import fuse, quantize_model, warm
 from ck_bquant.norms import add_rms_norm_quantize, rms_norm_quantize
 from ck_bquant.ops import explain, gemm, grouped_gemm, linear
 from ck_bquant.quantization import quantize, quantize_both
@@ -22,6 +22,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "cast",
     "explain",
+    "fuse",
     "gemm",
     "grouped_gemm",
     "linear",

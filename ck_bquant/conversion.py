@@ -12,6 +12,7 @@ from ck_bquant.formats import FLOAT_DTYPES
 from ck_bquant.packing import spread_grid
 from ck_bquant.scheme import E8M0
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tracing import is_tracing, quantizers
 
 _DTYPE_NAMED = {name: dtype for dtype, name in FLOAT_DTYPES.items()}
 _OTHER_FLAVOUR = {"e4m3": "e4m3fnuz", "e4m3fnuz": "e4m3", "e5m2": "e5m2fnuz", "e5m2fnuz": "e5m2"}
@@ -56,6 +57,8 @@ def cast(
         return _in_flavour(x, FLOAT_DTYPES[_dtype_of(element)])
     if saturate is not None and not isinstance(saturate, bool):
         raise TypeError(f"saturate is {saturate!r}; expected True, False or None")
+    if is_tracing():
+        return quantizers.cast(x, _dtype_of(element), saturate, rounding)
     return prepared(_prepare, (x,), (element, saturate, rounding))(x)
 
 

@@ -22,8 +22,6 @@ _prepared: dict[Hashable, Any] = {}
 
 def prepared(prepare: Callable[..., Run], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Run:
     """`prepare(*tensors, *options)`, which checks its arguments and keeps no tensor, memoized on all but the data."""
-    if torch.compiler.is_compiling():
-        return prepare(*tensors, *options)
     try:
         layouts = [
             t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT) for t in tensors
@@ -40,8 +38,8 @@ def prepared(prepare: Callable[..., Run], tensors: tuple[Any, ...], options: tup
 
 
 def kernels_for(device: torch.device, shape: Sequence[int]) -> QuantKernels | None:
-    """None where torch ops do the work. A compiler can trace those."""
-    if device.type not in _KERNELS or torch.compiler.is_compiling():
+    """None where torch ops do the work."""
+    if device.type not in _KERNELS:
         return None
     return _KERNELS[device.type](device) if 0 not in shape and math.prod(shape[:-1]) < _MAX_ROWS else None
 

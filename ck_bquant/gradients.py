@@ -19,11 +19,8 @@ def differentiable_gemm(
     return activation.function(sums).to(dtype) if activation else sums
 
 
-def straight_through(out: torch.Tensor, a: torch.Tensor, b: QuantTensor, gemm: Callable[..., Any]) -> torch.Tensor:
-    """`out`, the product of a quantized `a` and `b`, with the gradient that the dense `a` would get."""
-    if not (torch.is_grad_enabled() and a.requires_grad):
-        return out
-    return out + gemm(a - a.detach(), b)  # type: ignore[no-any-return]
+def of_bias(grad: torch.Tensor, offsets: torch.Tensor | None, shape: torch.Size) -> torch.Tensor:
+    return (grad.float() if offsets is None else _sum_by_group(grad, offsets)).sum_to_size(shape)
 
 
 def group_of_each_row(offsets: torch.Tensor, rows: int) -> torch.Tensor:
@@ -47,11 +44,11 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             grad_a = ctx.run(grad, ctx.b.mT, offsets, None, None, None, None, ctx.a_dtype, None, None)
         if ctx.needs_input_grad[1]:
-            grad_bias = (grad.float() if offsets is None else _sum_by_group(grad, offsets)).sum_to_size(ctx.bias_shape)
+            grad_bias = of_bias(grad, offsets, ctx.bias_shape)
         return grad_a, grad_bias, *[None] * 6
 
 
 def _sum_by_group(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     # A product, as adding by index would use atomics.
-    groups = torch.arange(len(offsets), device=offsets.device)
-    return (groups[:, None] == group_of_each_row(offsets, len(rows))).float() @ rows.float()
+    groups = torch.arange(offsets.shape[0], device=offsets.device)
+    return (groups[:, None] == group_of_each_row(offsets, rows.shape[0])).float() @ rows.float()

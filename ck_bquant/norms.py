@@ -12,6 +12,7 @@ from ck_bquant.quantization import check_input, quantize
 from ck_bquant.quantize_config import QuantizeConfig, checked_config
 from ck_bquant.scheme import Scheme, as_scheme
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tracing import is_tracing, quantizers
 
 
 def rms_norm_quantize(
@@ -26,6 +27,8 @@ def rms_norm_quantize(
         eps: Not negative.
         config: Overrides how a GPU kernel divides the work.
     """
+    if is_tracing():
+        return quantizers.rms_norm_quantize(x, None, weight, scheme, eps, config)[0]
     return prepared(_prepare, (x, weight), (None, scheme, eps, config))(x, weight, None)[0]
 
 
@@ -42,6 +45,9 @@ def add_rms_norm_quantize(
 
     `residual` has the shape and dtype of `x`.
     """
+    if is_tracing():
+        check_tensor("residual", residual, ACTIVATION_DTYPES)
+        return quantizers.rms_norm_quantize(x, residual, weight, scheme, eps, config)
     return prepared(_prepare_with_residual, (x, weight, residual), (scheme, eps, config))(x, weight, residual)
 
 

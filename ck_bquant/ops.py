@@ -7,8 +7,11 @@ import torch
 from ck_bquant import adapters, execution
 from ck_bquant.backends import Explanation
 from ck_bquant.checks import check_tensor
+from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tracing import gemm as traced
+from ck_bquant.tracing import is_tracing
 
 Operand = torch.Tensor | QuantTensor
 
@@ -38,16 +41,27 @@ def gemm(
         out: Holds the result, with any strides.
         config: Overrides the planner's choice; `explain` shows the form.
     """
-    return execution.run(a, b, None, bias, a_quant, activation, out_quant, out_dtype, out, config)
+    return _run(a, b, None, bias, a_quant, activation, out_quant, out_dtype, out, config)
 
 
-def linear(x: Operand, w: Operand, bias: torch.Tensor | None = None, **options: Any) -> Any:
+def linear(
+    x: Operand,
+    w: Operand,
+    bias: torch.Tensor | None = None,
+    *,
+    a_quant: Scheme | str | None = None,
+    activation: str | None = None,
+    out_quant: Scheme | str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+    config: str | None = None,
+) -> Any:
     """x @ w.T + bias for an [N, K] weight. Takes the options of `gemm`."""
     if not isinstance(w, QuantTensor):
-        has_quantized_x = isinstance(x, QuantTensor) or adapters.is_plain_fp8(x) or options.get("a_quant")
+        has_quantized_x = isinstance(x, QuantTensor) or adapters.is_plain_fp8(x) or a_quant
         if not (isinstance(w, torch.Tensor) and w.ndim == 2 and (has_quantized_x or adapters.is_plain_fp8(w))):
             raise TypeError(f"w is a {type(w).__name__}; expected a QuantTensor (see quantize) or an FP8 matrix")
-    return gemm(x, w.mT, bias=bias, **options)
+    return _run(x, w, None, bias, a_quant, activation, out_quant, out_dtype, out, config, True)
 
 
 def grouped_gemm(
@@ -74,9 +88,45 @@ def grouped_gemm(
     """
     if offsets is None:
         check_tensor("offsets", offsets, (torch.int32,))
-    return execution.run(a, b, offsets, bias, a_quant, activation, out_quant, out_dtype, out, config)
+    return _run(a, b, offsets, bias, a_quant, activation, out_quant, out_dtype, out, config)
 
 
 def explain(a: Operand, b: Operand, offsets: torch.Tensor | None = None, **options: Any) -> Explanation:
     """The pipeline and config that `gemm`, or `grouped_gemm` if there are offsets, would run, and why."""
     return execution.explain(a, b, offsets, **options)
+
+
+def autocast(a: Any) -> Any:
+    """A dense `a` in autocast's dtype, if that is on for its device."""
+    if isinstance(a, torch.Tensor) and a.dtype in ACTIVATION_DTYPES:
+        device_type = "cuda" if a.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device_type):
+            return a.to(torch.get_autocast_dtype(device_type))
+    return a
+
+
+def is_plain_eager() -> bool:
+    """Whether a call may go straight to execution.run."""
+    return not (is_tracing() or torch._C._is_any_autocast_enabled())
+
+
+def _run(
+    a: Any,
+    b: Any,
+    offsets: Any,
+    bias: Any,
+    a_quant: Any,
+    activation: Any,
+    out_quant: Any,
+    out_dtype: Any,
+    out: Any,
+    config: Any,
+    b_transposed: bool = False,
+) -> Any:
+    if not is_plain_eager():
+        if out_dtype is None and out is None:
+            a = autocast(a)
+        if is_tracing():
+            return traced.run(a, b, offsets, bias, a_quant, activation, out_quant, out_dtype, out, config, b_transposed)
+    b = b.mT if b_transposed else b
+    return execution.run(a, b, offsets, bias, a_quant, activation, out_quant, out_dtype, out, config)

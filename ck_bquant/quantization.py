@@ -14,6 +14,7 @@ from ck_bquant.packing import grid_shape
 from ck_bquant.quantize_config import QuantizeConfig, checked_config
 from ck_bquant.scheme import Scheme, as_scheme
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tracing import is_tracing, quantizers
 
 
 def quantize(
@@ -36,6 +37,8 @@ def quantize(
             has each group padded with zero rows to whole blocks (see `padded_offsets`), and zeros after the last.
         config: Overrides how a GPU kernel divides the work.
     """
+    if is_tracing():
+        return quantizers.quantize(x, scheme, scales, offsets, config)
     return prepared(_prepare_quantize, (x, scales, offsets), (scheme, config))(x, scales, offsets)
 
 
@@ -43,6 +46,8 @@ def quantize_both(
     x: torch.Tensor, scheme: Scheme | str, *, offsets: torch.Tensor | None = None, config: QuantizeConfig | None = None
 ) -> tuple[QuantTensor, QuantTensor]:
     """`quantize` with the scheme's block and with that block transposed. Row-wise blocks need one read of `x`."""
+    if is_tracing():
+        return quantizers.quantize_both(x, scheme, offsets, config)
     return prepared(_prepare_both, (x, offsets), (scheme, config))(x, offsets)
 
 

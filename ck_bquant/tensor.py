@@ -14,6 +14,7 @@ from ck_bquant.dispatch import kernels_for, prepared
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, SCALE_DTYPES, Element, element_named
 from ck_bquant.packing import Shuffle, aligned_rows, ceil_div, grid_shape, pack_codes, spread_grid, unpack_codes
 from ck_bquant.problem import Quantized, Strided
+from ck_bquant.tracing import is_tracing
 
 
 class QuantTensor:
@@ -62,25 +63,19 @@ class QuantTensor:
             if kind.default_zero is None:
                 raise ValueError(f"zeros were given for {element}; expected None, as only int4 and pk_int4 take them")
             check_tensor("zeros", zeros, (torch.uint8,), shape=grid, device=data.device)
-        vars(self).update(
-            data=data,
-            scales=scales,
-            zeros=zeros,
-            element=element,
-            block=block,
-            shape=shape,
-            shuffle=None,
-            packed_axis=packed_axis,
-        )
+        for name, value in zip(_FIELDS, (data, scales, zeros, element, block, shape, None, packed_axis), strict=True):
+            object.__setattr__(self, name, value)
 
     @staticmethod
-    def described_by(description: Quantized, data: torch.Tensor, scales: torch.Tensor) -> QuantTensor:
-        """For operators that made the parts themselves: nothing is checked, and there are no zeros."""
+    def described_by(
+        description: Quantized, data: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None = None
+    ) -> QuantTensor:
+        """For operators that made the parts themselves: nothing is checked."""
         tensor = object.__new__(QuantTensor)
         vars(tensor).update(
             data=data,
             scales=scales,
-            zeros=None,
+            zeros=zeros,
             element=description.element.name,
             block=description.block,
             shape=torch.Size(description.shape),
@@ -88,6 +83,14 @@ class QuantTensor:
             packed_axis=description.packed_axis,
             description=description,
         )
+        return tensor
+
+    @staticmethod
+    def from_fields(**fields: object) -> QuantTensor:
+        """Nothing is checked. torch.compile can trace this, which it cannot `vars()`."""
+        tensor = object.__new__(QuantTensor)
+        for name, value in fields.items():
+            object.__setattr__(tensor, name, value)
         return tensor
 
     @property
@@ -103,9 +106,16 @@ class QuantTensor:
         """The size of the codes, scales and zeros, padding included."""
         return sum(part.nbytes for part in self._parts().values())
 
-    @cached_property
+    @property
     def mT(self) -> QuantTensor:  # noqa: N802
         """A view with the last two axes swapped."""
+        return self._transposed() if is_tracing() else self._kept_transposed
+
+    @cached_property
+    def _kept_transposed(self) -> QuantTensor:
+        return self._transposed()
+
+    def _transposed(self) -> QuantTensor:
         parts = {name: part.mT for name, part in self._parts().items() if name != "data" or not self.shuffle}
         return self._replace(
             **parts,
@@ -136,8 +146,10 @@ class QuantTensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values as a dense tensor."""
-        if torch.compiler.is_compiling():
-            return self._dequantize_in_torch(dtype)
+        if is_tracing():
+            from ck_bquant.tracing import quantizers  # which imports this module
+
+            return quantizers.dequantize(self, dtype)
         return prepared(_prepare_dequantize, (), (self.description, dtype))(self)
 
     def _dequantize_in_torch(self, dtype: torch.dtype) -> torch.Tensor:
@@ -243,9 +255,12 @@ class QuantTensor:
         return self._replace(**{name: change(part) for name, part in self._parts().items()})
 
     def _replace(self, **changes: object) -> QuantTensor:
-        other = object.__new__(QuantTensor)
-        vars(other).update({name: getattr(self, name) for name in QuantTensor.__annotations__}, **changes)
-        return other
+        return QuantTensor.from_fields(
+            **{name: changes[name] if name in changes else getattr(self, name) for name in _FIELDS}
+        )
+
+
+_FIELDS = tuple(QuantTensor.__annotations__)
 
 
 def _prepare_dequantize(description: Quantized, dtype: torch.dtype) -> Callable[[QuantTensor], torch.Tensor]:
@@ -269,11 +284,11 @@ def _logical_shape(data: torch.Tensor, element: Element, shape: Sequence[int] | 
         raise ValueError(f"shape is {shape!r}; expected {data.ndim} sizes, as data has shape {stored}")
     *stack, rows, columns = shape
     per_byte = 8 // element.bits
-    axis_of = {(*stack, ceil_div(rows, per_byte), columns): -2, (*stack, rows, ceil_div(columns, per_byte)): -1}
-    if stored not in axis_of:
-        expected = " or ".join(map(str, axis_of))
+    down, across = (*stack, ceil_div(rows, per_byte), columns), (*stack, rows, ceil_div(columns, per_byte))
+    if stored != across and stored != down:
+        expected = across if down == across else f"{down} or {across}"
         raise ValueError(f"data has shape {stored}; expected {expected} for {element.name} of shape {tuple(shape)}")
-    return torch.Size(shape), axis_of[stored]
+    return torch.Size(shape), -1 if stored == across else -2
 
 
 torch.serialization.add_safe_globals([QuantTensor])

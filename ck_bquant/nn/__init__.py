@@ -2,7 +2,8 @@
 
 from ck_bquant.nn.convert import UnquantizedWarning, quantize_model
 from ck_bquant.nn.experts import QuantExperts
+from ck_bquant.nn.fuse import fuse
 from ck_bquant.nn.linear import QuantLinear
 from ck_bquant.nn.warmup import warm
 
-__all__ = ["QuantExperts", "QuantLinear", "UnquantizedWarning", "quantize_model", "warm"]
+__all__ = ["QuantExperts", "QuantLinear", "UnquantizedWarning", "fuse", "quantize_model", "warm"]

@@ -11,6 +11,7 @@ from ck_bquant.checks import check_dtype, check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.nn import state
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tracing import is_tracing
 
 
 class WeightHolder(torch.nn.Module):
@@ -32,8 +33,8 @@ class WeightHolder(torch.nn.Module):
         for name, weight in weights.items():
             self._hold(name, weight)
 
-    def _hold(self, name: str, weight: QuantTensor) -> None:
-        self._weights[name] = held = weight.preshuffle()
+    def _hold(self, name: str, weight: QuantTensor, *, as_it_is: bool = False) -> None:
+        self._weights[name] = held = weight if as_it_is else weight.preshuffle()
         self._device_type = "cuda" if held.device.type == "cuda" else "cpu"
         # The same memory again as buffers, for compilers, and for code that sizes a model or looks for its device.
         for key, part in zip(_buffer_names(name), (held.data, held.scales, held.zeros), strict=True):
@@ -41,7 +42,7 @@ class WeightHolder(torch.nn.Module):
 
     def _weight(self, name: str) -> QuantTensor:
         """The weight for a forward pass. A compiler must find its tensors among the buffers."""
-        if not torch.compiler.is_compiling():
+        if not is_tracing():
             return self._weights[name]
         data, scales, zeros = (getattr(self, key) for key in _buffer_names(name))
         return self._weights[name]._replace(data=data, scales=scales, zeros=zeros)
@@ -83,6 +84,7 @@ class WeightHolder(torch.nn.Module):
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self._buffers = buffers
+        self._changed()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,6 +95,7 @@ class WeightHolder(torch.nn.Module):
         super().__setstate__(saved)  # type: ignore[no-untyped-call]
         for name, weight in self._weights.items():
             self._hold(name, weight)
+        self._changed()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, weight in self._weights.items():
@@ -133,6 +136,10 @@ class WeightHolder(torch.nn.Module):
             else:
                 state.overwrite(self._weights[name], weight)
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        self._changed()
+
+    def _changed(self) -> None:
+        """Called after the layer has been moved, loaded or restored."""
 
     def _check_stored(self, state_dict: dict[str, Any], prefix: str) -> None:
         """A layer's own reasons to refuse a state dict, as ValueError or TypeError, before anything is loaded."""

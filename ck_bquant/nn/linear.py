@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+import math
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from ck_bquant import execution, gradients
+from ck_bquant import execution
 from ck_bquant.checks import check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.nn.holder import WeightHolder
 from ck_bquant.nn.weight_view import READ_ONLY, WeightView
-from ck_bquant.ops import gemm
+from ck_bquant.ops import autocast, is_plain_eager, linear
 from ck_bquant.packing import grid_shape
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.validation import optional_scheme
+
+if TYPE_CHECKING:
+    from ck_bquant.nn.fuse import FusedGroup
 
 
 class QuantLinear(WeightHolder):
@@ -35,6 +39,10 @@ class QuantLinear(WeightHolder):
     bias: torch.nn.Parameter | None
     input_scale: torch.Tensor | None
     input_order: torch.Tensor | None
+    a_quant: Scheme | None
+    _group: FusedGroup | None = None
+    _position = 0
+    """Within `_group`."""
 
     def __init__(
         self,
@@ -55,7 +63,7 @@ class QuantLinear(WeightHolder):
         super().__init__({"": qweight}, dtype or (torch.bfloat16 if bias is None else bias.dtype))
         self.out_features, self.in_features = qweight.shape
         self._register_bias("bias", bias, qweight)
-        self.a_quant = optional_scheme("a_quant", a_quant)
+        self.a_quant = a_quant  # type: ignore[assignment]
         if input_scale is not None:
             _check_input_scale(input_scale, self.a_quant, qweight.device)
             input_scale = input_scale.detach().to(torch.float32).reshape(())
@@ -84,25 +92,33 @@ class QuantLinear(WeightHolder):
         return WeightView(self.qweight, self.dtype, self.input_order)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:  # noqa: A002 (nn.Linear's name for it)
-        x = input
-        if torch.is_autocast_enabled(self._device_type):
-            x = x.to(torch.get_autocast_dtype(self._device_type))
+        if self._group is not None and (output := self._group.output_of(self._position, input)) is not None:
+            return output
         # self.bias and the like would go through Module.__getattr__, which costs a microsecond.
-        buffers, bias, b = self._buffers, self._parameters["bias"], self._weight("").mT
-        if (order := buffers["input_order"]) is not None:
+        bias, buffers = self._parameters["bias"], self._buffers
+        if is_plain_eager() and buffers["input_order"] is None and buffers["input_scale"] is None:
+            b = self._weights[""]._kept_transposed
+            return execution.run(input, b, None, bias, self.a_quant, None, None, None, None, None)  # type: ignore[no-any-return]
+        return self._multiply(input, self.qweight, bias)
+
+    def _multiply(
+        self, x: torch.Tensor, weight: QuantTensor, bias: Any, out_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """What this layer would give with that weight and bias."""
+        order, scale = self._buffers["input_order"], self._buffers["input_scale"]
+        if order is not None:
             self._check_input(x)
             x = x.index_select(-1, order)
-        if (scale := buffers["input_scale"]) is not None:
-            return self._with_static_scale(x, b, bias, scale)
-        return execution.run(x, b, None, bias, self.a_quant, None, None, None, None, None)  # type: ignore[no-any-return]
-
-    def _with_static_scale(self, x: torch.Tensor, b: QuantTensor, bias: Any, scale: torch.Tensor) -> torch.Tensor:
+        if scale is None:
+            return linear(x, weight, bias, a_quant=self.a_quant, out_dtype=out_dtype)  # type: ignore[no-any-return]
         self._check_input(x)
         assert self.a_quant is not None
-        rows = x.reshape(x.shape[:-1].numel(), self.in_features)
-        scales = scale.expand(grid_shape(rows.shape, self.a_quant.block))
-        out: torch.Tensor = gemm(quantize(rows, self.a_quant, scales=scales), b, bias=bias, out_dtype=x.dtype)
-        return gradients.straight_through(out, rows, b, gemm).view(*x.shape[:-1], self.out_features)
+        rows = autocast(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        quantized = quantize(rows, self.a_quant, scales=scale.expand(grid_shape(rows.shape, self.a_quant.block)))
+        out: torch.Tensor = linear(quantized, weight, bias, out_dtype=out_dtype or rows.dtype)
+        if rows.requires_grad and torch.is_grad_enabled():
+            out = out + linear(rows - rows.detach(), weight)  # adds 0, and passes the gradient straight through
+        return out.view(*x.shape[:-1], weight.shape[0])
 
     def _check_input(self, x: torch.Tensor) -> None:
         check_tensor("input", x, ACTIVATION_DTYPES)
@@ -120,7 +136,15 @@ class QuantLinear(WeightHolder):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":  # as transformers does to tie a head to the embeddings
             raise TypeError(READ_ONLY)
+        if name == "a_quant":
+            value = optional_scheme(name, value)
         super().__setattr__(name, value)
+        if name in ("a_quant", "input_scale", "input_order"):
+            self._changed()
+
+    def _changed(self) -> None:
+        if self._group is not None:
+            self._group.update()
 
     def _check_stored(self, state_dict: dict[str, Any], prefix: str) -> None:
         order, scale = state_dict.get(prefix + "input_order"), state_dict.get(prefix + "input_scale")

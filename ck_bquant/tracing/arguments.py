@@ -1,0 +1,123 @@
+"""QuantTensors and Schemes as the tensors, integers and text that an op's schema allows."""
+
+import functools
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+import torch
+
+import ck_bquant
+from ck_bquant.backends import backend_for
+from ck_bquant.dispatch import prepared
+from ck_bquant.formats import ELEMENTS, FLOAT_DTYPES
+from ck_bquant.packing import grid_shape, packed_shape
+from ck_bquant.problem import Quantized
+from ck_bquant.scheme import Scheme, as_scheme
+from ck_bquant.tensor import QuantTensor
+
+_DTYPE_NAMED = {name: dtype for dtype, name in FLOAT_DTYPES.items()}
+
+
+def operand_schema(name: str) -> str:
+    return f"Tensor {name}, Tensor? {name}_scales, Tensor? {name}_zeros, SymInt[] {name}_shape, str {name}_form"
+
+
+def flat_operand(name: str, operand: Any) -> tuple[Any, ...]:
+    """The arguments that `operand_schema` declares, for a QuantTensor or a dense tensor."""
+    if isinstance(operand, torch.Tensor):
+        return operand, None, None, [], ""
+    if not isinstance(operand, QuantTensor):
+        raise TypeError(f"{name} is a {type(operand).__name__}; expected a torch.Tensor or a QuantTensor")
+    form = f"{operand.element} {_block_text(operand.block)} {index(operand.packed_axis)} {_order(operand.shuffle)}"
+    return operand.data, operand.scales, operand.zeros, list(operand.shape), form
+
+
+def operand_from(data: Any, scales: Any, zeros: Any, shape: Sequence[int], form: str, transposed: bool = False) -> Any:
+    """The inverse of `flat_operand`, or with `transposed` its `.mT`."""
+    if scales is None:
+        return data.mT if transposed else data
+    description = prepared(_describe, (data, scales, zeros), (tuple(shape), form, transposed))
+    if transposed:
+        data, scales, zeros = data if description.shuffle else data.mT, scales.mT, None if zeros is None else zeros.mT
+    return QuantTensor.described_by(description, data, scales, zeros)
+
+
+def scheme_text(scheme: Scheme | str) -> str:
+    s = as_scheme(scheme)
+    scale_dtype = "input" if s.scale_dtype is None else FLOAT_DTYPES[s.scale_dtype]
+    return f"{s.element} {_block_text(s.block)} {scale_dtype} {'zp' if s.zero_point else 'sym'} {s.scale_rounding}"
+
+
+def optional_scheme_text(scheme: Scheme | str | None) -> str | None:
+    return None if scheme is None else scheme_text(scheme)
+
+
+@functools.cache
+def scheme_from(text: str | None) -> Any:
+    if text is None:
+        return None
+    element, block, scale_dtype, zero_point, rounding = text.split()
+    return Scheme(element, _block_from(block), _DTYPE_NAMED.get(scale_dtype), zero_point == "zp", rounding)  # type: ignore[arg-type]
+
+
+def flat_result(result: QuantTensor) -> list[torch.Tensor]:
+    return list(result._parts().values())
+
+
+def empty_result(like: torch.Tensor, shape: Sequence[int], scheme: Scheme, dtype: torch.dtype) -> list[torch.Tensor]:
+    """The parts of `quantize`'s result for values of `shape` and `dtype`."""
+    element, grid = ELEMENTS[scheme.element], grid_shape(shape, scheme.block)
+    data = like.new_empty(packed_shape(shape, element), dtype=(element.bits == 8 and element.dtype) or torch.uint8)
+    zeros = [like.new_empty(grid, dtype=torch.uint8)] if scheme.zero_point else []
+    return [data, like.new_empty(grid, dtype=scheme.scale_dtype or dtype), *zeros]
+
+
+def result_from(parts: Sequence[torch.Tensor], columns: int, scheme: Scheme, transposed: bool = False) -> QuantTensor:
+    """The inverse of `flat_result`. `transposed` says that the block is the scheme's, transposed."""
+    return QuantTensor.from_fields(
+        data=parts[0],
+        scales=parts[1],
+        zeros=parts[2] if scheme.zero_point else None,
+        element=scheme.element,
+        block=scheme.block[::-1] if transposed else scheme.block,
+        shape=torch.Size((*parts[0].shape[:-1], columns)),
+        shuffle=None,
+        packed_axis=-1,
+    )
+
+
+def _block_text(block: tuple[int, int]) -> str:
+    # index() makes a compiler specialize on sizes that it would otherwise keep symbolic.
+    return f"{index(block[0])}x{index(block[1])}"
+
+
+def _block_from(text: str) -> tuple[int, int]:
+    rows, columns = map(int, text.split("x"))
+    return rows, columns
+
+
+def _order(shuffle: object) -> str:
+    """A shuffle belongs to one kind of device and one release, and an exported program may outlive both."""
+    return "plain" if shuffle is None else f"{type(shuffle).__name__}@{ck_bquant.__version__}"
+
+
+def _describe(
+    data: torch.Tensor, scales: torch.Tensor, zeros: Any, shape: tuple[int, ...], form: str, transposed: bool
+) -> Quantized:
+    element, block_text, axis, order = form.split()
+    block, shuffle, expected_data = _block_from(block_text), None, data
+    stored = shape if axis == "-1" else (*shape[:-2], shape[-1], shape[-2])
+    if order != "plain":
+        along_rows = block if axis == "-1" else block[::-1]
+        shuffle = backend_for(data.device).choose_shuffle(ELEMENTS[element], along_rows, data.device)
+        if shuffle is None or order != _order(shuffle):
+            raise ValueError(f"the codes are in the order {order}; expected {_order(shuffle)}, so export again here")
+        packed = shuffle.pack(torch.empty(stored, dtype=torch.uint8, device="meta")).shape
+        if data.shape != packed or data.dtype != torch.uint8:
+            raise ValueError(f"data is {data.dtype} of shape {tuple(data.shape)}; expected bytes of {tuple(packed)}")
+        # The constructor checks the other parts, against plain codes that take no memory.
+        expected_data = data.new_empty(()).expand(packed_shape(shape, ELEMENTS[element]))
+    checked = QuantTensor(expected_data, scales, element=element, block=block, shape=shape, zeros=zeros)
+    operand = checked._replace(data=data, shuffle=shuffle, packed_axis=int(axis))
+    return (operand.mT if transposed else operand).description
