@@ -13,6 +13,8 @@ from ck_bquant.ops import grouped_gemm
 from ck_bquant.problem import Quantized
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tracing import is_tracing
+from ck_bquant.tracing import moe as traced
 
 Layer = Callable[..., torch.Tensor]
 """Takes x, the ids, their weights, gate_up, down and the two biases."""
@@ -44,6 +46,8 @@ def moe(
         a_quant: Quantizes the input of each of the two GEMMs.
     """
     tensors = (x, topk_ids, topk_weights, gate_up_bias, down_bias)
+    if is_tracing():
+        return traced.run(tensors, gate_up, down, activation, a_quant)
     options = (described_stack("gate_up", gate_up), described_stack("down", down), activation, a_quant)
     needs_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
     layer = prepared(_prepare, tensors, (*options, needs_grad))
@@ -71,7 +75,7 @@ def _prepare(
 
         if layer := prepare_layer(kernels.machine, experts, x, ids, weights):
             return layer
-    return partial(_routed_by_torch, experts)
+    return partial(routed_by_torch, activation, experts.a_quant)
 
 
 def _on_flat_tokens(experts: Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, *rest: Any) -> Any:
@@ -83,8 +87,9 @@ def _on_flat_tokens(experts: Experts, x: torch.Tensor, ids: torch.Tensor, weight
     )
 
 
-def _routed_by_torch(
-    experts: Experts,
+def routed_by_torch(
+    activation: str,
+    a_quant: Scheme | None,
     x: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
@@ -94,14 +99,15 @@ def _routed_by_torch(
     down_bias: torch.Tensor | None,
 ) -> torch.Tensor:
     """Differentiable, and with no host sync. Slots that name no expert sort last, and their rows are zero."""
-    is_idle = (ids < 0) | (ids >= experts.count)
-    sorted_ids, slots = ids.masked_fill(is_idle, experts.count).flatten().sort(stable=True)
-    every_id = torch.arange(experts.count, dtype=ids.dtype, device=ids.device)
+    count = gate_up.shape[0]
+    is_idle = (ids < 0) | (ids >= count)
+    sorted_ids, slots = ids.masked_fill(is_idle, count).flatten().sort(stable=True)
+    every_id = torch.arange(count, dtype=ids.dtype, device=ids.device)
     offsets = torch.searchsorted(sorted_ids, every_id, right=True, out_int32=True)
-    rows = x.index_select(0, slots // max(ids.shape[1], 1)).masked_fill_((sorted_ids == experts.count)[:, None], 0)
+    rows = x.index_select(0, slots // max(ids.shape[1], 1)).masked_fill_((sorted_ids == count)[:, None], 0)
 
-    multiply = partial(grouped_gemm, offsets=offsets, a_quant=experts.a_quant, out_dtype=inner_dtype(x.dtype))
-    rows = multiply(rows, gate_up.mT, bias=gate_up_bias, activation=experts.activation.name)
+    multiply = partial(grouped_gemm, offsets=offsets, a_quant=a_quant, out_dtype=inner_dtype(x.dtype))
+    rows = multiply(rows, gate_up.mT, bias=gate_up_bias, activation=activation)
     rows = multiply(rows, down.mT, bias=down_bias)
 
     positions, factors = slots.argsort().view(ids.shape), weights.float().masked_fill(is_idle, 0)

@@ -217,6 +217,24 @@ def test_compiled_gradients_are_those_of_dense_weights(device):
         assert (actual - expected).norm() < 2e-3 * expected.norm()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_experts_compile_with_their_gradients(device):
+    stacks = (ck.quantize(torch.randn(4, n, k, device=device) / 8, "int4_g64") for n, k in ((256, K), (K, 128)))
+    layer = ck.nn.QuantExperts(*stacks, down_bias=torch.nn.Parameter(torch.randn(4, K, device=device)))
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (5, 9):
+        x, weights = (torch.randn(3, tokens, n, device=device, requires_grad=True) for n in (K, 2))
+        ids = torch.randint(-1, 4, (3, tokens, 2), device=device)
+        outs = [call(x, ids, weights) for call in (compiled, layer)]
+        results = [(out, *torch.autograd.grad(out.square().sum(), (x, weights, layer.down_bias))) for out in outs]
+        for actual, expected in zip(*results, strict=True):
+            assert (actual - expected).norm() < 2e-3 * expected.norm()
+    program = torch.export.export(layer, (x, ids, weights))
+    assert [node.target for node in program.graph.nodes if node.op == "call_function"] == [
+        torch.ops.ck_bquant.moe.default
+    ]
+
+
 def test_bad_input_to_a_compiled_call_is_still_named():
     layer = QuantLinear.from_linear(torch.nn.Linear(K, N), "int4_g32")
     with torch.no_grad(), pytest.raises(ValueError, match=r"a has shape \(3, 255\)"):

@@ -101,17 +101,19 @@ class QuantLinear(WeightHolder):
             return execution.run(input, b, None, bias, self.a_quant, None, None, None, None, None)  # type: ignore[no-any-return]
         return self._multiply(input, self.qweight, bias)
 
-    def _multiply(
-        self, x: torch.Tensor, weight: QuantTensor, bias: Any, out_dtype: torch.dtype | None = None
-    ) -> torch.Tensor:
+    def _multiply(self, x: torch.Tensor, weight: QuantTensor, bias: Any) -> torch.Tensor:
         """What this layer would give with that weight and bias."""
-        order, scale = self._buffers["input_order"], self._buffers["input_scale"]
-        if order is not None:
+        if (order := self._buffers["input_order"]) is not None:
             self._check_input(x)
             x = x.index_select(-1, order)
-        if scale is None:
+        elif self._buffers["input_scale"] is not None:
+            self._check_input(x)
+        return self._product(x, weight, bias, None)
+
+    def _product(self, x: torch.Tensor, weight: QuantTensor, bias: Any, out_dtype: torch.dtype | None) -> torch.Tensor:
+        """For an `x` whose columns are in the order of the weight's."""
+        if (scale := self._buffers["input_scale"]) is None:
             return linear(x, weight, bias, a_quant=self.a_quant, out_dtype=out_dtype)  # type: ignore[no-any-return]
-        self._check_input(x)
         assert self.a_quant is not None
         rows = autocast(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
         quantized = quantize(rows, self.a_quant, scales=scale.expand(grid_shape(rows.shape, self.a_quant.block)))

@@ -43,6 +43,29 @@ def operand_from(data: Any, scales: Any, zeros: Any, shape: Sequence[int], form:
     return QuantTensor.described_by(description, data, scales, zeros)
 
 
+def unchecked_operand(data: torch.Tensor, scales: Any, zeros: Any, shape: Sequence[int], form: str) -> QuantTensor:
+    """`operand_from` for quantized tensors that may be fake."""
+    element, block_text, axis, order = form.split()
+    block, shuffle = _block_from(block_text), None
+    if order != "plain":
+        along_rows = block if axis == "-1" else block[::-1]
+        shuffle = backend_for(data.device).choose_shuffle(ELEMENTS[element], along_rows, data.device)
+        if order != _order(shuffle):
+            raise ValueError(f"the codes are in the order {order}; expected {_order(shuffle)}, so export again here")
+    layout = {"element": element, "block": block, "shuffle": shuffle, "packed_axis": int(axis)}
+    return QuantTensor.from_fields(data=data, scales=scales, zeros=zeros, shape=torch.Size(shape), **layout)
+
+
+def keep_inputs(ctx: Any, inputs: Sequence[Any]) -> None:
+    """Saves an op's arguments for its backward pass."""
+    ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in inputs))
+    ctx.others = [None if isinstance(value, torch.Tensor) else value for value in inputs]
+
+
+def kept_inputs(ctx: Any) -> list[Any]:
+    return [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+
+
 def scheme_text(scheme: Scheme | str) -> str:
     s = as_scheme(scheme)
     scale_dtype = "input" if s.scale_dtype is None else FLOAT_DTYPES[s.scale_dtype]
@@ -105,19 +128,13 @@ def _order(shuffle: object) -> str:
 def _describe(
     data: torch.Tensor, scales: torch.Tensor, zeros: Any, shape: tuple[int, ...], form: str, transposed: bool
 ) -> Quantized:
-    element, block_text, axis, order = form.split()
-    block, shuffle, expected_data = _block_from(block_text), None, data
-    stored = shape if axis == "-1" else (*shape[:-2], shape[-1], shape[-2])
-    if order != "plain":
-        along_rows = block if axis == "-1" else block[::-1]
-        shuffle = backend_for(data.device).choose_shuffle(ELEMENTS[element], along_rows, data.device)
-        if shuffle is None or order != _order(shuffle):
-            raise ValueError(f"the codes are in the order {order}; expected {_order(shuffle)}, so export again here")
-        packed = shuffle.pack(torch.empty(stored, dtype=torch.uint8, device="meta")).shape
+    """Checks the parts, since a kernel would read past the end of one that is too small."""
+    operand, codes = unchecked_operand(data, scales, zeros, shape, form), data
+    if operand.shuffle:
+        stored = shape if operand.packed_axis == -1 else operand.mT.shape
+        packed = operand.shuffle.pack(torch.empty(stored, dtype=torch.uint8, device="meta")).shape
         if data.shape != packed or data.dtype != torch.uint8:
             raise ValueError(f"data is {data.dtype} of shape {tuple(data.shape)}; expected bytes of {tuple(packed)}")
-        # The constructor checks the other parts, against plain codes that take no memory.
-        expected_data = data.new_empty(()).expand(packed_shape(shape, ELEMENTS[element]))
-    checked = QuantTensor(expected_data, scales, element=element, block=block, shape=shape, zeros=zeros)
-    operand = checked._replace(data=data, shuffle=shuffle, packed_axis=int(axis))
+        codes = data.new_empty(()).expand(packed_shape(shape, ELEMENTS[operand.element]))
+    QuantTensor(codes, scales, element=operand.element, block=operand.block, shape=shape, zeros=zeros)
     return (operand.mT if transposed else operand).description

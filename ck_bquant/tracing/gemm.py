@@ -14,6 +14,8 @@ from ck_bquant.tracing.arguments import (
     empty_result,
     flat_operand,
     flat_result,
+    keep_inputs,
+    kept_inputs,
     operand_from,
     operand_schema,
     optional_scheme_text,
@@ -98,13 +100,11 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) 
     ctx.a_dtype, ctx.bias_shape = a.dtype, getattr(bias, "shape", None)
     # A frozen weight's gradient is not needed, and so neither is A.
     needs_a = activation is not None or (b_scales is None and b.requires_grad)
-    kept = [None if at < _A.stop and not needs_a else value for at, value in enumerate(inputs)]
-    ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in kept))
-    ctx.others = [None if isinstance(value, torch.Tensor) else value for value in kept]
+    keep_inputs(ctx, [None if at < _A.stop and not needs_a else value for at, value in enumerate(inputs)])
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-    inputs = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+    inputs = kept_inputs(ctx)
     b_transposed, offsets, bias, a_quant, activation, _, _ = inputs[_REST]
     if activation is not None:
         sums = _gemm(*inputs[: _BIAS + 1], a_quant, None, torch.float32, None)

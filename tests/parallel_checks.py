@@ -1,0 +1,171 @@
+"""What each rank of test_parallel.py checks, against one process's result. Run under torchrun."""
+
+import copy
+import datetime
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import parallelize_module
+
+import ck_bquant as ck
+from ck_bquant.nn import QuantExperts, QuantLinear
+from ck_bquant.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel, all_gather_gemm, gemm_reduce_scatter
+
+FNUZ = ck.Scheme("e4m3fnuz", (1, 128), torch.float32)
+
+
+def assert_near(actual, expected, bound=1e-4):
+    assert actual.shape == expected.shape
+    assert (actual.double() - expected).norm() <= bound * expected.norm()
+
+
+def layer_of(n, k, scheme, **options):
+    bias = torch.nn.Parameter(torch.randn(n))
+    return QuantLinear(ck.quantize(torch.randn(n, k) * torch.rand(n, 1), scheme), bias, **options)
+
+
+def dense(layer, x):
+    columns = x if layer.input_order is None else x[..., layer.input_order]
+    return columns @ layer.qweight.dequantize().T + layer.bias
+
+
+def own(tensor, dim=0):
+    return tensor.chunk(dist.get_world_size(), dim)[dist.get_rank()]
+
+
+def check_an_mlp_and_its_gradients(mesh):
+    for scheme, inner, ordered in (("int4_g128", 896, False), ("fp8_block", 448, False), ("int4_g64_zp", 301, True)):
+        orders = [{"input_order": torch.randperm(k)} if ordered else {} for k in (256, inner)]
+        whole = torch.nn.Sequential(layer_of(inner, 256, scheme, **orders[0]), layer_of(40, inner, scheme, **orders[1]))
+        model = parallelize_module(copy.deepcopy(whole), mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        x = torch.randn(2, 3, 256, requires_grad=True)
+        results = []
+        for out, module in ((model(x), model), (dense(whole[1], dense(whole[0], x)), whole)):
+            results.append([out, *torch.autograd.grad(out.square().sum(), (x, module[1].bias, module[0].bias))])
+        results[1][-1] = own(results[1][-1])
+        for actual, expected in zip(*results, strict=True):
+            assert_near(actual, expected)
+        assert model[0].qweight.nbytes < 0.6 * whole[0].qweight.nbytes
+        model.load_state_dict(model.state_dict())
+        assert model(x.bfloat16()).dtype == torch.bfloat16
+
+
+def check_gptqs_order_when_sharded(mesh):
+    """g_idx = k % 4 with scales 1, 2, 4 and 8."""
+    codes, scales = torch.full((16, 128), 0x99, dtype=torch.uint8), torch.tensor([[1.0, 2, 4, 8]]).repeat(16, 1)
+    weight = ck.QuantTensor(codes, scales, element="int4", shape=(16, 256), block=(1, 64))
+    layer = QuantLinear(weight, input_order=(torch.arange(256) % 4).argsort(stable=True))
+    out = parallelize_module(layer, mesh, RowwiseParallel())(own(torch.eye(256), 1))
+    assert torch.equal(out, (2.0 ** (torch.arange(256) % 4))[:, None].expand(256, 16))
+
+
+def check_other_layouts_and_a_static_scale(mesh):
+    whole = layer_of(50, 192, "fp8_row", a_quant="fp8_tensor", input_scale=torch.tensor(0.01))
+    x = torch.randn(2, 6, 192)
+    style = ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate())
+    assert_near(parallelize_module(copy.deepcopy(whole), mesh, style)(own(x, 1)), whole(x))
+    style = RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1), use_local_output=False)
+    layer = parallelize_module(copy.deepcopy(whole), mesh, style)
+    assert_near(layer(x).full_tensor(), whole(x))
+    with pytest.raises(TypeError, match="not yet sharded"):
+        parallelize_module(layer, mesh, style)
+
+
+def check_that_rank_0s_weights_win_and_dense_layers_pass(mesh):
+    whole = torch.nn.Sequential(torch.nn.Linear(64, 96), layer_of(8, 96, "mxfp4"))
+    model, other = copy.deepcopy(whole), layer_of(8, 96, "mxfp4")
+    if dist.get_rank():
+        model[1] = other
+    x = torch.randn(5, 64)
+    assert_near(parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})(x), whole(x))
+
+
+def check_compiled_shards(mesh):
+    whole = torch.nn.Sequential(layer_of(192, 64, "int4_g32"), layer_of(8, 192, "int4_g128"))
+    model = parallelize_module(copy.deepcopy(whole), mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    x = torch.randn(5, 64)
+    with torch.no_grad():
+        assert_near(torch.compile(model, fullgraph=True, backend="aot_eager")(x), whole(x))
+
+
+def check_experts(mesh):
+    stacks = [ck.quantize(torch.randn(5, n, k) / 8, "int4_g32") for n, k in ((64, 96), (96, 32))]
+    whole = QuantExperts(*stacks, gate_up_bias=torch.randn(5, 64), down_bias=torch.randn(5, 96))
+    layer = parallelize_module(copy.deepcopy(whole), mesh, ExpertParallel())
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    for tokens, highest in ((3 + 4 * dist.get_rank(), 7), (2 * dist.get_rank(), 1)):  # then ranks with nothing to do
+        x, weights = (torch.randn(1, tokens, n, generator=generator).requires_grad_() for n in (96, 3))
+        ids = torch.randint(-1, highest, (1, tokens, 3), generator=generator)
+        outs = layer(x, ids, weights), whole(x, ids, weights)
+        results = [(out, *torch.autograd.grad(out.square().sum(), (x, weights))) for out in outs]
+        for actual, expected in zip(*results, strict=True):
+            assert_near(actual, expected)
+
+
+def gathers(a_quant, weight_scheme):
+    weights = [ck.quantize(torch.randn(n, 256), weight_scheme) for n in (24, 7)]
+    for shape, dim, windows in (((30, 256), 0, None), ((2, 18, 256), 1, 4), ((6, 2, 1, 256), -4, 9), ((0, 256), 0, 2)):
+        x = torch.randn(shape)
+        rounded = ck.quantize(x.flatten(0, -2), a_quant).dequantize().view(shape) if a_quant else x
+        outs = all_gather_gemm(own(x, dim), weights, a_quant=a_quant, gather_dim=dim, windows=windows)
+        for out, weight in zip(outs, weights, strict=True):
+            assert_near(out, rounded @ weight.dequantize().T)
+
+
+def scatters(send_as, bound):
+    x, values, bias = torch.randn(2, 18, 192), torch.randn(256, 192), torch.randn(256)
+    expected = x @ ck.quantize(values, "int4_g32").dequantize().T + bias
+    for windows in (None, 5):
+        options = {"bias": bias, "send_as": send_as, "scatter_dim": 1, "windows": windows}
+        out = gemm_reduce_scatter(own(x, 2), ck.quantize(own(values, 1), "int4_g32"), **options)
+        assert_near(out, own(expected, 1), bound)
+
+
+def check_dense_transfers(mesh):
+    gathers(None, "int4_g128")
+    scatters(torch.float32, 1e-4)
+    scatters(torch.bfloat16, 4e-3)
+
+
+def check_ocp_transfers(mesh):
+    gathers("fp8_g128", "fp8_block")
+    gathers("mxfp8", "mxfp4")
+    scatters("fp8_g128", 4e-2)
+
+
+def check_fnuz_transfers(mesh):
+    gathers(FNUZ, FNUZ)
+    scatters(FNUZ, 4e-2)
+
+
+def check_bad_input_is_refused_before_anything_is_sent(mesh):
+    x, w = torch.randn(7, 64), ck.quantize(torch.randn(8, 64), "int4_g32")
+    for message, call in {
+        "within a row": lambda: all_gather_gemm(x, w, a_quant="fp8_tensor"),
+        "gather_dim": lambda: all_gather_gemm(x, w, a_quant=None, gather_dim=1),
+        "windows": lambda: all_gather_gemm(x, w, a_quant=None, windows=0),
+        "a has shape": lambda: all_gather_gemm(x[:, 1:], w, a_quant=None),
+        "requires grad": lambda: all_gather_gemm(x.clone().requires_grad_(), w, a_quant=None),
+        "a multiple of": lambda: gemm_reduce_scatter(x, w),
+        "this rank's": lambda: parallelize_module(QuantLinear(w), mesh, RowwiseParallel())(x),
+    }.items():
+        if dist.get_rank() == 0 or message == "this rank's":
+            with pytest.raises(ValueError, match=message):
+                call()
+
+
+CHECKS = {name: check for name, check in globals().items() if name.startswith("check_")}
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    cpus = init_device_mesh("cpu", (dist.get_world_size(),))
+    for name, check in CHECKS.items():
+        torch.manual_seed(0)
+        check(cpus)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print(name, flush=True)
+    dist.destroy_process_group()
