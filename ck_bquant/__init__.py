@@ -1,6 +1,6 @@
 """Block-quantized GEMM for PyTorch."""
 
-from ck_bquant import nn
+from ck_bquant import nn, tuning
 from ck_bquant.conversion import cast
 from ck_bquant.groups import padded_offsets
 from ck_bquant.moe_layer import moe
@@ -33,5 +33,6 @@ __all__ = [
     "quantize_both",
     "quantize_model",
     "rms_norm_quantize",
+    "tuning",
     "warm",
 ]

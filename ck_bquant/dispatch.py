@@ -37,6 +37,10 @@ def prepared(prepare: Callable[..., Run], tensors: tuple[Any, ...], options: tup
     return run
 
 
+def forget_prepared() -> None:
+    _prepared.clear()
+
+
 def kernels_for(device: torch.device, shape: Sequence[int]) -> QuantKernels | None:
     """None where torch ops do the work."""
     if device.type not in _KERNELS:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ck_bquant import adapters, gradients
+from ck_bquant import adapters, dispatch, gradients
 from ck_bquant.backends import Explanation, Runner, backend_for
 from ck_bquant.packing import ALIGNMENT
 from ck_bquant.problem import Problem
@@ -66,6 +66,12 @@ def explain(a: Any, b: Any, offsets: torch.Tensor | None, **options: Any) -> Exp
     if _is_empty(problem):
         return Explanation("empty", "none", "a size is 0, so there is nothing to multiply")
     return backend.explain(problem, options.get("config"))
+
+
+def forget_plans() -> None:
+    """Later calls plan anew, and so see what has been tuned since."""
+    _prepared.clear()
+    dispatch.forget_prepared()
 
 
 def _signature(operand: Any) -> Hashable:

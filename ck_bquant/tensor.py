@@ -233,7 +233,11 @@ class QuantTensor:
         return -2 if self.data.stride(-2) < self.data.stride(-1) else -1
 
     def _shuffled_along_rows(self) -> QuantTensor:
-        shuffle = backend_for(self.device).choose_shuffle(ELEMENTS[self.element], self.block, self.device)
+        backend = backend_for(self.device)
+        return self.stored_for(backend.choose_shuffle(ELEMENTS[self.element], self.block, self.device))
+
+    def stored_for(self, shuffle: Shuffle | None) -> QuantTensor:
+        """This [..., N, K] tensor as `preshuffle` leaves it on a device that chooses `shuffle`."""
         stored = self.shuffled(shuffle) if shuffle else self.plain().with_aligned_rows()
         # Kernels read the scales of neighbouring outputs together.
         grids = {name: part.mT.contiguous().mT for name, part in self._parts().items() if name != "data"}

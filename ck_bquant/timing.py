@@ -16,7 +16,7 @@ Call = Callable[[], object]
 _COLD_BYTES = 200_000_000  # four times an H100's L2
 _MAX_COPIES = 512
 _MIN_SAMPLES = 5
-_MIN_GRAPH_SECONDS = 1e-3  # long enough that the gap between two replays does not count
+MIN_GRAPH_SECONDS = 1e-3  # long enough that the gap between two replays does not count
 _HOST_BATCH = 100  # few enough that the launch queue never fills and blocks the host
 
 
@@ -78,12 +78,12 @@ def _time_on_gpu(calls: Sequence[Call], seconds: float) -> float:
     with torch.cuda.stream(stream):
         _run(calls)  # compiles kernels and allocates workspaces, which a capture cannot
     graph = _capture(calls, stream)
-    round_seconds = min(_replay_seconds(graph, 2))
-    rounds = math.ceil(_MIN_GRAPH_SECONDS / round_seconds)
+    round_seconds = min(replay_seconds(graph, 2))
+    rounds = math.ceil(MIN_GRAPH_SECONDS / round_seconds)
     if rounds > 1:
         graph = _capture(list(calls) * rounds, stream)
     replays = max(_MIN_SAMPLES, math.ceil(seconds / (round_seconds * rounds)))
-    return statistics.median(_replay_seconds(graph, replays)) / (rounds * len(calls))
+    return statistics.median(replay_seconds(graph, replays)) / (rounds * len(calls))
 
 
 @functools.cache
@@ -99,7 +99,7 @@ def _capture(calls: Sequence[Call], stream: torch.cuda.Stream) -> torch.cuda.CUD
     return graph
 
 
-def _replay_seconds(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
+def replay_seconds(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     # The first replay is not timed. It keeps the GPU busy while the host queues the next.
     for mark in marks:

@@ -10,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from ck_bquant import timing
-from ck_bquant.cli import app, measure
+from ck_bquant.cli import app
 from ck_bquant.layouts import LAYOUTS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -19,7 +19,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.fixture(autouse=True)
 def few_copies(monkeypatch):
-    monkeypatch.setattr(measure, "cold_copies", lambda size: 2)
+    monkeypatch.setattr(timing, "_MAX_COPIES", 2)
 
 
 def run(*arguments):
@@ -47,6 +47,23 @@ def test_bench(options, device):
     assert "TFLOPS" in result.stdout and "pipeline" in result.stdout
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("-prec=fp8i4 -group_size=1x8x64 -a_layout=C -b_layout=R -bq_layout=R -c_layout=C", "layout CRR"),
+        ("-prec=bf8 -quant_mode=aquant -split_k=1 -warmup=2 -repeat=3", "layout RCC"),
+        ("-prec=bf8i4 -quant_mode=rowcol -preshuffleb=true -v=2", "B preshuffled"),
+        ("-quant_mode=tensor -v=0", "fp8 tensor"),
+    ],
+)
+def test_bench_takes_ck_tiles_flags(flags, said, device):
+    result = run("bench", "-m=5", "-n=48", "-k=256", "--device", device, *flags.split())
+    assert result.exit_code == 0, result.output
+    assert "M = 5, N = 48, K = 256, fp16" in result.stdout and said in result.stdout
+    assert ("Error against" in result.stdout) == ("-v=0" not in flags)
+
+
 def test_a_wrong_result_fails_the_demo(monkeypatch):
     monkeypatch.setattr(sys.modules["ck_bquant.cli.demo"], "gemm", lambda a, b: a @ b.dequantize(a.dtype) * 1.01)
     result = run("demo", "--size", "32", "--device", "cpu")
@@ -59,6 +76,10 @@ def test_a_wrong_result_fails_the_demo(monkeypatch):
         (("demo", "--scheme", "int3"), "scheme is 'int3'; expected one of int4_g32"),
         (("demo", "--device", "cuda:99"), "device is 'cuda:99'"),
         (("bench", "--device", "tpu"), "device is 'tpu'"),
+        (("bench", "-n=8", "-prec=fp4"), "prec is 'fp4'"),
+        (("bench", "-n=8", "-group_size=1x128"), "group_size is '1x128'"),
+        (("bench", "-n=8", "-b_layout=T"), "b_layout is 'T'"),
+        (("bench", "-n=8", "-split_k=99"), "split_k is 99"),
         (("bench", "--dtype", "int8"), "dtype is 'int8'"),
         (("bench", "-n", "8", "--layout", "RC"), "layout is 'RC'"),
         (("bench", "-n", "8", "--config", "[nonsense]"), "[nonsense]"),
@@ -77,7 +98,8 @@ def test_generate_without_transformers(monkeypatch):
     assert "pip install" in run("generate", str(ROOT / "tests")).stderr
 
 
-def test_cold_copies_outgrow_the_cache():
+def test_cold_copies_outgrow_the_cache(monkeypatch):
+    monkeypatch.undo()
     assert [timing.cold_copies(size) for size in (10**7, 10**9)] == [20, 2]
 
 

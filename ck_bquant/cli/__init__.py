@@ -1,5 +1,7 @@
 """The ck-bquant command."""
 
+from collections.abc import Callable
+
 import typer
 
 from ck_bquant.cli.bench import bench
@@ -7,6 +9,9 @@ from ck_bquant.cli.common import with_clean_errors
 from ck_bquant.cli.demo import demo
 from ck_bquant.cli.generate import generate
 from ck_bquant.cli.info import info
+from ck_bquant.cli.report import report
+from ck_bquant.cli.tune import merge, tune
+from ck_bquant.cli.warm import warm
 
 app = typer.Typer(
     help="Block-quantized GEMM for PyTorch.",
@@ -15,5 +20,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (info, demo, bench, generate):
+commands: tuple[Callable[..., None], ...] = (info, demo, bench, tune, report, merge, warm, generate)
+for command in commands:
     app.command()(with_clean_errors(command))

@@ -1,61 +1,143 @@
 """ck-bquant bench."""
 
-from typing import Annotated
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
 
 import torch
 import typer
 from rich.table import Column, Table
 
-from ck_bquant.cli.common import (
-    DeviceOption,
-    DtypeOption,
-    SchemeOption,
-    console,
-    describe_device,
-    device_named,
-    dtype_named,
-    megabytes,
-)
+from ck_bquant.cli import ck_tile
+from ck_bquant.cli.common import DeviceOption, console, describe_device, device_named, dtype_named, megabytes
 from ck_bquant.cli.measure import check_error, random_matrix, relative_error, time_dense, time_quantized
-from ck_bquant.layouts import LAYOUTS, lay_out
+from ck_bquant.layouts import LAYOUTS, ordered
 from ck_bquant.ops import explain, gemm
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import as_scheme
+from ck_bquant.tensor import QuantTensor
+from ck_bquant.validation import describe
 
 _CHECKED_ROWS = 64
+_SWITCHES = {"1": True, "true": True, "0": False, "false": False}
+
+_flag = partial(typer.Option, rich_help_panel="As in CK_TILE's block-scale example")
+
+
+def _whole_number(least: int) -> Callable[[Any], int]:
+    def number(text: Any) -> int:
+        # After a flag of one letter, as in -m=3840, the sign arrives with the value.
+        match = re.fullmatch(r"=?([0-9]{1,18})", str(text))
+        if not match or int(match[1]) < least:
+            raise typer.BadParameter(f"{str(text).removeprefix('=')!r} is not a whole number of at least {least}")
+        return int(match[1])
+
+    return number
 
 
 def bench(
-    m: Annotated[int, typer.Option("-m", "--m", min=1, help="Rows of A: tokens.")] = 16,
-    n: Annotated[int, typer.Option("-n", "--n", min=1, help="Columns of B: output features.")] = 4096,
-    k: Annotated[int, typer.Option("-k", "--k", min=1, help="The shared axis: input features.")] = 4096,
-    scheme: SchemeOption = "int4_g128",
-    dtype: DtypeOption = "bf16",
+    m: Annotated[int, typer.Option("-m", "--m", parser=_whole_number(1), help="Rows of A: tokens.")] = 16,
+    n: Annotated[int, typer.Option("-n", "--n", parser=_whole_number(1), help="Columns of B: outputs.")] = 4096,
+    k: Annotated[int, typer.Option("-k", "--k", parser=_whole_number(1), help="The shared axis: inputs.")] = 4096,
+    scheme: Annotated[str | None, typer.Option(help="How to quantize weights; int4_g128 by default.")] = None,
+    a_quant: Annotated[str | None, typer.Option(help="A scheme to quantize A with, as part of the call.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="Of A and the output: bf16, or fp16 with -prec.")] = None,
     layout: Annotated[
         str | None, typer.Option(help=f"A, B and BQ: {', '.join(LAYOUTS)}. By default B is preshuffled.")
     ] = None,
     config: Annotated[str | None, typer.Option(help="A config to run in place of the planner's.")] = None,
     device: DeviceOption = "auto",
+    a_layout: Annotated[str | None, _flag("-a_layout", help="R (the default) or C.")] = None,
+    b_layout: Annotated[str | None, _flag("-b_layout", help="R or C (the default).")] = None,
+    bq_layout: Annotated[str | None, _flag("-bq_layout", help="R or C (the default).")] = None,
+    c_layout: Annotated[str, _flag("-c_layout", help="R or C.")] = "R",
+    prec: Annotated[str | None, _flag("-prec", help=f"{', '.join(ck_tile.PRECISIONS)}.")] = None,
+    quant_mode: Annotated[str | None, _flag("-quant_mode", help=f"{', '.join(ck_tile.QUANT_MODES)}.")] = None,
+    group_size: Annotated[str | None, _flag("-group_size", help="MxNxK; 1x1x128 by default.")] = None,
+    preshuffleb: Annotated[str | None, _flag("-preshuffleb", help="true or false.")] = None,
+    split_k: Annotated[int | None, _flag("-split_k", min=1, help="Blocks that share a tile's K.")] = None,
+    verify: Annotated[int, _flag("-v", parser=_whole_number(0), help="0 skips the check of the result.")] = 1,
+    warmup: Annotated[int, _flag("-warmup", min=0, help="Calls before the timing.")] = 0,
+    repeat: Annotated[int | None, _flag("-repeat", min=1, help="Calls to time; by default about 60 ms.")] = None,
 ) -> None:
     """Check and time one GEMM, beside torch's dense one."""
-    chosen, activations, place = as_scheme(scheme), dtype_named(dtype), device_named(device)
+    is_ck_tile = (prec, quant_mode, group_size) != (None, None, None)
+    if is_ck_tile and (scheme or a_quant):
+        raise ValueError("--scheme or --a-quant was given with -prec, -quant_mode or -group_size; expected one kind")
+    dtype = dtype or ("fp16" if is_ck_tile else "bf16")
+    activations, place = dtype_named(dtype), device_named(device)
+    orders = _orders(layout, a_layout, b_layout, bq_layout)
+    preshuffles = _preshuffles(preshuffleb, by_default=not (is_ck_tile or layout or b_layout or bq_layout))
+
     weight = random_matrix(n, k, activations, place, seed=0) * 0.02
     x = random_matrix(m, k, activations, place, seed=1)
-    quantized = quantize(weight, chosen)
-    a, b = (x, quantized.preshuffle().T) if layout is None else lay_out(x, quantized.T, layout.upper())
-    explanation = explain(a, b, config=config)
+    if is_ck_tile:
+        formats = prec or "fp8", quant_mode or "bquant", group_size or "1x1x128"
+        name, operands = " ".join(formats), ck_tile.quantized_operands(x, weight, *formats)
+        a, b = ck_tile.laid_out(*operands, orders, preshuffles)
+    else:
+        name = scheme or "int4_g128"
+        a, b = ck_tile.laid_out(x, quantize(weight, as_scheme(name)), orders, preshuffles)
+    options: dict[str, Any] = {
+        "a_quant": a_quant,
+        "out": ordered(x.new_empty(m, n), ck_tile.order_named("c_layout", c_layout)),
+    }
+    options["config"] = config if split_k is None else _config_with_split(a, b, options, split_k, config)
 
-    console.print(f"M = {m}, N = {n}, K = {k}, {dtype}, {layout or 'preshuffled'}, on {describe_device(place)}")
+    stored = f"{orders[0]} with B preshuffled" if preshuffles else orders
+    explanation = explain(a, b, **options)
+    console.print(f"M = {m}, N = {n}, K = {k}, {dtype}, layout {stored}, on {describe_device(place)}")
     console.print(str(explanation))
-    rows = slice(None, None, max(1, m // _CHECKED_ROWS))
-    error = relative_error(gemm(a, b, config=config)[rows], a[rows].double() @ b.dequantize(torch.float64))
-    check_error(error, activations)
-    console.print(f"Error against float64: {error:.1e}")
+    if verify:
+        _check(a, b, options)
 
-    ours, dense = time_quantized(a, b, config), time_dense(x, weight)
+    ours, dense = time_quantized(a, b, warmup=warmup, repeat=repeat, **options), time_dense(x, weight)
     table = Table("", *(Column(header, justify="right") for header in ("weight", "us", "TFLOPS", "GB/s", "speedup")))
-    for name, size, micros in ((scheme, b.nbytes, ours), (f"torch {dtype}", weight.nbytes, dense)):
-        moved = size + m * (k + n) * activations.itemsize
+    for label, left, right, micros in ((name, a, b, ours), (f"torch {dtype}", x, weight, dense)):
+        moved = left.nbytes + right.nbytes + options["out"].nbytes
         rates = f"{2 * m * n * k / micros / 1e6:,.2f}", f"{moved / micros / 1e3:,.1f}"
-        table.add_row(name, megabytes(size), f"{micros:,.1f}", *rates, f"{dense / micros:.2f}x")
+        table.add_row(label, megabytes(right.nbytes), f"{micros:,.1f}", *rates, f"{dense / micros:.2f}x")
     console.print(table)
+
+
+def _orders(layout: str | None, a_layout: str | None, b_layout: str | None, bq_layout: str | None) -> str:
+    letters = {"a_layout": a_layout, "b_layout": b_layout, "bq_layout": bq_layout}
+    if layout is None:
+        return "".join(
+            ck_tile.order_named(flag, letters[flag] or usual) for flag, usual in zip(letters, "RCC", strict=True)
+        )
+    if layout.upper() not in LAYOUTS or any(letters.values()):
+        raise ValueError(f"layout is {layout!r}; expected one of {', '.join(LAYOUTS)}, and no -a_layout or the like")
+    return layout.upper()
+
+
+def _preshuffles(switch: str | None, by_default: bool) -> bool:
+    if switch is not None and switch.lower() not in _SWITCHES:
+        raise ValueError(f"preshuffleb is {switch!r}; expected true or false")
+    return by_default if switch is None else _SWITCHES[switch.lower()]
+
+
+def _config_with_split(a: Any, b: QuantTensor, options: dict[str, Any], split_k: int, config: str | None) -> str | None:
+    if config is not None:
+        raise ValueError("-split_k was given with --config; expected one of them, as a config names its split")
+    splits: dict[int, str | None] = {1: None}
+    if b.device.type == "cuda":
+        from ck_bquant import gpu
+        from ck_bquant.gpu.planner import all_plans
+
+        plans = all_plans(describe(a, b, **options).problem, gpu.target_of(b.device))
+        slowest_first = (plan.pipeline.config for plan in sorted(plans, key=lambda plan: -plan.estimate_us))
+        splits = {each.split_k: str(each) for each in slowest_first}
+    if split_k not in splits:
+        raise ValueError(f"split_k is {split_k}; expected {' or '.join(map(str, sorted(splits)))} on this device")
+    return splits[split_k]
+
+
+def _check(a: Any, b: QuantTensor, options: dict[str, Any]) -> None:
+    exact = quantize(a, options["a_quant"]) if options["a_quant"] else a
+    exact = exact.dequantize(torch.float64) if isinstance(exact, QuantTensor) else exact
+    rows = slice(None, None, max(1, len(exact) // _CHECKED_ROWS))
+    error = relative_error(gemm(a, b, **options)[rows], exact[rows].double() @ b.dequantize(torch.float64))
+    check_error(error, options["out"].dtype)
+    console.print(f"Error against float64: {error:.1e}")

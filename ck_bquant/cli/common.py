@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Callable
 from typing import Annotated, ParamSpec
 
@@ -10,6 +9,7 @@ import torch
 import typer
 from rich.console import Console
 
+from ck_bquant.devices import device_named as device_named
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.scheme import SCHEMES
 
@@ -46,17 +46,6 @@ def dtype_named(name: str) -> torch.dtype:
     if name not in _DTYPES:
         raise ValueError(f"dtype is {name!r}; expected one of {', '.join(_DTYPES)}")
     return _DTYPES[name]
-
-
-def device_named(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
-        raise ValueError(f"device is {name!r}; expected auto, cpu, cuda or cuda:INDEX")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {name!r}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPU(s)")
-    return device
 
 
 def describe_device(device: torch.device) -> str:

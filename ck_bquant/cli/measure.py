@@ -1,18 +1,20 @@
 """Random operands, and the error and time of a GEMM on them."""
 
-import copy
+import itertools
+import time
 from functools import partial
+from typing import Any
 
 import torch
 
 from ck_bquant.ops import gemm
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.timing import cold_copies, time_calls
+from ck_bquant.tuning.operands import cold_copies_of, error_bound, random_values
 
 
 def random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device, seed: int) -> torch.Tensor:
-    generator = torch.Generator(device).manual_seed(seed)
-    return torch.randn(rows, columns, generator=generator, device=device).to(dtype)
+    return random_values((rows, columns), dtype, device, seed)
 
 
 def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
@@ -21,15 +23,28 @@ def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
 
 def check_error(error: float, dtype: torch.dtype) -> None:
     """Raises unless `error` is within what `gemm` promises for activations of `dtype`."""
-    bound = 4e-3 if dtype == torch.bfloat16 else 1e-3
+    bound = error_bound(dtype)
     if not error <= bound:
         raise ArithmeticError(f"the GEMM's error against float64 is {error:.1e}; expected at most {bound:.0e}")
 
 
-def time_quantized(a: torch.Tensor, b: QuantTensor, config: str | None = None) -> float:
-    """Microseconds for a @ b, with `b` cold."""
-    copies = [copy.deepcopy(b) for _ in range(cold_copies(b.nbytes))]
-    return time_calls([partial(gemm, a, each, config=config) for each in copies], a.device)
+def time_quantized(a: Any, b: QuantTensor, *, warmup: int = 0, repeat: int | None = None, **options: Any) -> float:
+    """Microseconds for a @ b, with `b` cold; over `repeat` calls if that is given."""
+    calls = [partial(gemm, a, each, **options) for each in cold_copies_of(b)]
+    turns = itertools.cycle(calls)
+
+    def run(count: int) -> None:
+        for call in itertools.islice(turns, count):
+            call()
+
+    run(warmup)
+    if repeat is None:
+        return time_calls(calls, a.device)
+    if a.device.type == "cuda":
+        return time_calls([partial(run, repeat)], a.device, seconds=0) / repeat
+    start = time.perf_counter()
+    run(repeat)
+    return (time.perf_counter() - start) * 1e6 / repeat
 
 
 def time_dense(a: torch.Tensor, weight: torch.Tensor) -> float:

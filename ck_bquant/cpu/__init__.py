@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ck_bquant.backends import Explanation, Runner
+from ck_bquant.cpu.config import tuned_config
 from ck_bquant.cpu.groups import one_group, run_each_group
 from ck_bquant.cpu.native import PANEL_N, instruction_sets, native
 from ck_bquant.cpu.plan import make_plan
@@ -25,10 +26,10 @@ def choose_shuffle(element: Element, block: tuple[int, int], device: torch.devic
 
 
 def explain(problem: Problem, config: str | None) -> Explanation:
-    chain = _lowered(problem)
+    chain, (config, origin) = _lowered(problem), _chosen(problem, config, torch.get_num_threads())
     plan = make_plan(one_group(chain.problem, chain.problem.m), config, torch.get_num_threads())
     reasons = (
-        "as config asked" if config else "the best instruction set of this CPU",
+        origin,
         "bf16 dot products" if plan.instruction_set == "avx512_bf16" else "fp32 products",
         "codes stream as stored" if plan.layout == "panels" else "codes are reordered tile by tile",
         f"scales multiply the {'weights' if plan.folds_scales else 'partial sums'}",
@@ -40,13 +41,23 @@ def explain(problem: Problem, config: str | None) -> Explanation:
 
 def prepare(problem: Problem, config: str | None) -> Runner:
     chain = _lowered(problem)
-    if chain.problem.offsets:
-        return chain.around(run_each_group(chain.problem, lambda dense: _prepare_kernel(dense, config)))
-    return chain.around(_prepare_kernel(chain.problem, config))
+
+    def prepare_dense(dense: Problem) -> Runner:
+        return _prepare_kernel(dense, lambda threads: _chosen(problem, config, threads)[0])
+
+    left = chain.problem
+    return chain.around(run_each_group(left, prepare_dense) if left.offsets else prepare_dense(left))
 
 
 def warm(problem: Problem, max_m: int) -> None:
     """The kernels are built ahead."""
+
+
+def _chosen(problem: Problem, config: str | None, threads: int) -> tuple[str | None, str]:
+    """The config to run, and where it comes from."""
+    if config is not None:
+        return config, "as config asked"
+    return tuned_config(problem, threads) or (None, "untuned: the best instruction set of this CPU")
 
 
 def _lowered(problem: Problem) -> Chain:
@@ -54,10 +65,10 @@ def _lowered(problem: Problem) -> Chain:
     return Chain(problem).without_out_quant().without_activation().with_dense_a()
 
 
-def _prepare_kernel(problem: Problem, config: str | None) -> Runner:
+def _prepare_kernel(problem: Problem, config_for: Callable[[int], str | None]) -> Runner:
     @functools.cache
     def kernel_for(available_threads: int) -> tuple[Callable[..., None], int]:
-        plan = make_plan(problem, config, available_threads)
+        plan = make_plan(problem, config_for(available_threads), available_threads)
         return native.Kernel(plan).run, plan.threads
 
     def run(

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ck_bquant.cpu.native import PANEL_N, SEGMENT_K, instruction_sets
+from ck_bquant.cpu.config import CpuConfig
+from ck_bquant.cpu.native import PANEL_N, SEGMENT_K
 from ck_bquant.cpu.shuffle import PanelShuffle
 from ck_bquant.formats import SCALE_DTYPES
 from ck_bquant.packing import ceil_div
@@ -58,11 +59,16 @@ def make_plan(problem: Problem, config: str | None, threads: int) -> Plan:
         extent if size == -1 else min(size, extent) for size, extent in zip(b.block, (k, n), strict=True)
     )
     folds_scales = block_k < k and block_k % SEGMENT_K != 0
-    instruction_set = _instruction_set(config, fits_bf16=problem.a_data.dtype == torch.bfloat16 and not folds_scales)
+    asked, fits_bf16 = CpuConfig.parse(config), problem.a_data.dtype == torch.bfloat16 and not folds_scales
+    instruction_set = _instruction_set(asked.instruction_set, fits_bf16)
     layout = _layout(b)
-    if m * n * k < _MIN_PARALLEL_PRODUCTS:
+    if asked.threads:
+        threads = min(threads, asked.threads)
+    elif m * n * k < _MIN_PARALLEL_PRODUCTS:
         threads = 1
     task_rows, task_panels = _task_shape(problem, layout, threads)
+    task_rows = min(asked.task_rows or task_rows, m)
+    task_panels = asked.task_columns // PANEL_N if asked.task_columns else task_panels
     return Plan(
         instruction_set=instruction_set,
         threads=threads,
@@ -80,18 +86,14 @@ def make_plan(problem: Problem, config: str | None, threads: int) -> Plan:
         bias=_matrix(problem.bias),
         out=_matrix(problem.out),
         folds_scales=folds_scales,
-        max_fused_rows=_max_fused_rows(instruction_set, b.element.bits),
+        max_fused_rows=asked.max_fused_rows or _max_fused_rows(instruction_set, b.element.bits),
         task_rows=task_rows,
         task_panels=task_panels,
         slab_rows=task_rows * max(_SLAB_VALUES // (task_rows * k), _row_tasks_wanted(n, threads)),
     )
 
 
-def _instruction_set(config: str | None, fits_bf16: bool) -> str:
-    supported = instruction_sets()
-    if config is not None and config not in supported:
-        raise ValueError(f"config is {config!r}; expected one that this CPU supports: {', '.join(supported)}")
-    name = config or supported[0]
+def _instruction_set(name: str, fits_bf16: bool) -> str:
     return "avx512" if name == "avx512_bf16" and not fits_bf16 else name
 
 

@@ -8,6 +8,7 @@ _backend = GpuBackend(CudaMachine())
 choose_shuffle = _backend.choose_shuffle
 explain = _backend.explain
 prepare = _backend.prepare
+target_of = _backend.machine.target
 warm = _backend.warm
 
-__all__ = ["choose_shuffle", "describe_installation", "explain", "prepare", "warm"]
+__all__ = ["choose_shuffle", "describe_installation", "explain", "prepare", "target_of", "warm"]

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from ck_bquant.backends import Explanation, Runner
 from ck_bquant.formats import Element
-from ck_bquant.gpu.instance import instance_of, launch_of
+from ck_bquant.gpu.instance import launch_of
 from ck_bquant.gpu.launch import Launch
 from ck_bquant.gpu.operands import TUNED_BLOCK_K
 from ck_bquant.gpu.outputs import QuantizedOutput
-from ck_bquant.gpu.planner import bucket_of, plan
+from ck_bquant.gpu.planner import Plan, plan, untuned_plan
 from ck_bquant.gpu.shuffle import FragmentShuffle
 from ck_bquant.gpu.target import Target
 from ck_bquant.packing import Shuffle
@@ -43,16 +43,25 @@ class GpuBackend:
         return Explanation(planned.pipeline.config.pipeline, str(planned.pipeline.config), planned.reason)
 
     def prepare(self, problem: Problem, config: str | None) -> Runner:
-        planned = plan(problem, self.machine.target(problem.device), config)
-        left = planned.chain.problem
-        return planned.chain.around(_runner(self.machine.bind(launch_of(planned.pipeline, left), left.device), left))
+        target = self.machine.target(problem.device)
+        planned = plan(problem, target, config)
+        try:
+            return self._bound(planned)
+        except RuntimeError:
+            if not planned.is_tuned:
+                raise
+            return self._bound(untuned_plan(problem, target))  # the table's config does not build here
 
     def warm(self, problem: Problem, max_m: int) -> None:
-        target = self.machine.target(problem.device)
-        problems = (replace(problem, m=m) for m in sorted({bucket_of(m) for m in range(1, max_m + 1)}))
-        by_instance = {instance_of(plan(each, target, None).pipeline): each for each in problems}
+        from ck_bquant.gpu.warmup import launches_up_to  # the quantizers import this module
+
+        launches = launches_up_to(problem, self.machine.target(problem.device), max_m)
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda each: self.prepare(each, None), by_instance.values()))
+            list(pool.map(lambda launch: self.machine.bind(launch, problem.device), launches))
+
+    def _bound(self, planned: Plan) -> Runner:
+        left = planned.chain.problem
+        return planned.chain.around(_runner(self.machine.bind(launch_of(planned.pipeline, left), left.device), left))
 
 
 def _runner(start: Callable[..., None], problem: Problem) -> Runner:

@@ -7,20 +7,13 @@ race each compile the same bytes, and one that dies leaves no entry.
 import contextlib
 import functools
 import hashlib
-import os
-import uuid
 from pathlib import Path
 
+from ck_bquant.files import cache_folder, write_atomically
 from ck_bquant.gpu import compiler
 from ck_bquant.gpu.launch import Instance
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("CK_BQUANT_CACHE"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "ck_bquant"
 
 
 def entry_path(instance: Instance, arch: str) -> Path:
@@ -39,7 +32,7 @@ def code_object(instance: Instance, arch: str) -> bytes:
             return code
     code = compiler.compile_instance(instance, arch).code
     with contextlib.suppress(OSError):
-        _write_atomically(path, code + hashlib.sha256(code).digest())
+        write_atomically(path, code + hashlib.sha256(code).digest())
     return code
 
 
@@ -49,16 +42,6 @@ def describe_installation() -> dict[str, str]:
     except RuntimeError as error:
         version = f"none ({str(error).splitlines()[0]})"
     return {"GPU compiler": version, "kernel cache": str(cache_folder())}
-
-
-def _write_atomically(path: Path, contents: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(contents)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Chooses how a problem runs: the pipeline, the steps around its kernel, and the config."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -16,10 +17,13 @@ from ck_bquant.packing import round_up
 from ck_bquant.problem import Problem, Quantized
 from ck_bquant.scheme import E8M0, Scheme
 from ck_bquant.steps import Chain
+from ck_bquant.tuning.tables import Entry, entries_for
 
 # What a step around the kernel costs.
 _STEP_US = 1.6
 _STEP_BYTES_PER_US = 3.2e6
+_TUNED_REACH = 4
+"""A config that was tuned for one M is considered for those within this factor."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Plan:
     chain: Chain
     """Its problem is the kernel's."""
     reason: str
+    is_tuned: bool = False
 
     @property
     def estimate_us(self) -> float:
@@ -46,7 +51,11 @@ def plan(problem: Problem, target: Target, request: str | None) -> Plan:
     """`request` is a config's name, a pipeline's, or None for the fastest."""
     if request is not None and request not in PIPELINES:
         return plan_with(problem, target, Config.parse(request), "asked for by config")
+    return (_tuned_plan(problem, target) if request is None else None) or untuned_plan(problem, target, request)
 
+
+def untuned_plan(problem: Problem, target: Target, request: str | None = None) -> Plan:
+    """The least estimated time, among all pipelines or in the one requested."""
     # Choosing for the top of a range of M keeps the kernels few.
     routes = list(_routes(problem, target, (request,) if request else PIPELINES))
     choices = []
@@ -61,7 +70,7 @@ def plan(problem: Problem, target: Target, request: str | None) -> Plan:
         raise ValueError(f"config is {request!r}, but the {request} pipeline needs {need}")
     time, config = min(choices, key=lambda choice: choice[0])
     unmet = (f"{r.pipeline} needs {r.unmet_need}" for r in routes if r.unmet_need and not r.fusion)
-    return plan_with(problem, target, config, "; ".join((f"the least estimated time, {time:.1f} us", *unmet)))
+    return plan_with(problem, target, config, "; ".join((f"untuned: the least estimated time, {time:.1f} us", *unmet)))
 
 
 def plan_with(problem: Problem, target: Target, config: Config, reason: str) -> Plan:
@@ -88,6 +97,46 @@ def bucket_of(m: int) -> int:
     """The largest M that is planned like `m`."""
     power_of_two = 1 << (m - 1).bit_length()
     return power_of_two if m <= 32 else round_up(m, max(16, power_of_two // 16))
+
+
+def distinct_sizes(problem: Problem, target: Target, max_m: int) -> list[int]:
+    """Values of M whose plans, between them, are those of every M from 1 to `max_m`."""
+    sizes, m = {entry.m for entry in entries_for(problem, device_name(target)) if entry.m <= max_m}, 0
+    while m < max_m:
+        m = bucket_of(m + 1)
+        sizes.add(m)
+    return sorted(sizes)
+
+
+def device_name(target: Target) -> str:
+    """What tuned tables call this GPU."""
+    return f"{target.arch}_{target.multiprocessors}sm"
+
+
+def _tuned_plan(problem: Problem, target: Target) -> Plan | None:
+    """Each M that is not itself tuned is planned like the top of its bucket."""
+    entries, top = entries_for(problem, device_name(target)), bucket_of(problem.m)
+    legal: dict[int, tuple[Entry, Plan]] = {}
+    for entry in entries:
+        if entry.m not in legal and (entry.m == problem.m or 1 / _TUNED_REACH <= entry.m / top <= _TUNED_REACH):
+            with contextlib.suppress(ValueError):
+                planned = plan_with(problem, target, Config.parse(entry.config), entry.reason(problem.m))
+                legal[entry.m] = entry, replace(planned, is_tuned=True)
+    if in_bucket := [m for m in legal if bucket_of(m) == top]:
+        return legal[problem.m if problem.m in legal else max(in_bucket)][1]
+
+    def lag(config: Config, m: int) -> float:
+        sized = replace(problem, m=m)
+        return plan_with(sized, target, config, "").estimate_us / untuned_plan(sized, target).estimate_us
+
+    # A neighbour keeps its measured lead over the untuned choice, less what the cost model says it loses at this M.
+    neighbours = max((m for m in legal if m < top), default=0), min((m for m in legal if m > top), default=0)
+    leads = []
+    for entry, planned in (legal[m] for m in neighbours if m and legal[m][0].speedup > 1):
+        with contextlib.suppress(ValueError):
+            config = planned.pipeline.config
+            leads.append((entry.speedup * lag(config, entry.m) / lag(config, top), planned))
+    return max((pair for pair in leads if pair[0] > 1), key=lambda pair: pair[0], default=(1, None))[1]
 
 
 def _routes(problem: Problem, target: Target, pipelines: tuple[str, ...]) -> Iterator[_Route]:

@@ -1,0 +1,68 @@
+"""ck-bquant warm."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Annotated
+
+import torch
+import typer
+from rich.progress import track
+
+from ck_bquant.cli import workloads
+from ck_bquant.cli.common import DeviceOption, console, device_named, stderr
+from ck_bquant.files import cache_folder
+
+
+def warm(
+    files: workloads.ShapesArgument = None,
+    model: workloads.ModelOption = None,
+    tp: workloads.TpOption = 1,
+    tokens: workloads.TokensOption = None,
+    fused: workloads.FusedOption = False,
+    scheme: workloads.SchemesOption = None,
+    a_quant: workloads.AQuantsOption = None,
+    dtype: workloads.DtypesOption = None,
+    layout: workloads.LayoutsOption = None,
+    every_m: Annotated[bool, typer.Option("--every-m", help="Also every smaller M of each shape.")] = False,
+    arch: Annotated[str | None, typer.Option(help="Such as sm_90a. The GPU need not be present.")] = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Compile the GPU kernels that these shapes will use, tuned or not, into the kernel cache."""
+    from ck_bquant import gpu
+    from ck_bquant.gpu.backend import GpuBackend
+    from ck_bquant.gpu.cache import code_object, entry_path
+    from ck_bquant.gpu.launch import Launch
+    from ck_bquant.gpu.planner import plan
+    from ck_bquant.gpu.target import Target
+    from ck_bquant.gpu.warmup import Recorder, launches_of, launches_up_to
+    from ck_bquant.tuning.operands import problem_of
+
+    shapes = workloads.chosen_shapes(
+        files, model, tp, tokens, fused, scheme=scheme, a_quant=a_quant, dtype=dtype, layout=layout
+    )
+    place = torch.device("cuda", 0) if arch else device_named(device)
+    if place.type != "cuda":
+        raise ValueError(
+            "there is no GPU to compile for, and the CPU needs no compiling; expected --arch sm_90a or such"
+        )
+    target = Target.named(arch) if arch else gpu.target_of(torch.device("cuda", place.index or 0))
+    if every_m:
+        shapes = list({replace(shape, m=1): shape for shape in sorted(shapes, key=lambda each: each.m)}.values())
+
+    launches: list[Launch] = []
+    for shape in shapes:
+        problem = problem_of(shape, GpuBackend(Recorder(target)).choose_shuffle, place)
+        launches += (
+            launches_up_to(problem, target, shape.m) if every_m else launches_of(problem, plan(problem, target, None))
+        )
+    instances = list(dict.fromkeys(launch.instance for launch in launches))
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        compiled = pool.map(lambda instance: code_object(instance, target.arch), instances)
+        list(track(compiled, "compiling", total=len(instances), console=stderr, transient=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if not all(entry_path(instance, target.arch).exists() for instance in instances):
+        raise OSError(f"cannot write to the kernel cache {cache_folder()}; expected CK_BQUANT_CACHE to be writable")
+    console.print(f"{len(instances)} kernel(s) for {target.arch} are in {cache_folder()}", soft_wrap=True)

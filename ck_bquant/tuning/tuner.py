@@ -1,0 +1,162 @@
+"""Takes shapes through the search, compiling ahead of the timing, and saves the winners."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import torch
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from ck_bquant import execution
+from ck_bquant.files import cache_folder
+from ck_bquant.tuning import operands, tables
+from ck_bquant.tuning.bench import Outcome, Peaks
+from ck_bquant.tuning.journal import Journal, Result
+from ck_bquant.tuning.keys import key_of
+from ck_bquant.tuning.limits import CANDIDATES, TIMEOUT_SECONDS
+from ck_bquant.tuning.search import Effort, Job, Search, result_of
+from ck_bquant.tuning.shapes import Shape
+from ck_bquant.tuning.spaces import space_for
+from ck_bquant.tuning.worker import Worker, WorkerError
+from ck_bquant.validation import MAX_EXTENT
+
+_PEAKS_SECONDS = 120
+_UNKNOWN_PEAKS = Peaks(math.nan, math.nan)
+
+
+class Tuner:
+    """A context that keeps one worker process for any number of sweeps."""
+
+    def __init__(self, device: torch.device, *, timeout: float = TIMEOUT_SECONDS, progress: bool = True) -> None:
+        if not isinstance(timeout, int | float) or not 0 < timeout <= 1e6:
+            raise ValueError(f"timeout is {timeout!r}; expected a positive number of seconds, at most a million")
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._space, self._worker = space_for(device), Worker(device)
+        self._timeout, self._shows_progress = timeout, progress
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._worker.stop()
+        self._space.close()
+
+    def run(
+        self, shapes: Sequence[Shape], out: Path | None, table: Path, candidates: int | None = CANDIDATES
+    ) -> list[Result]:
+        """Times `candidates` configs for each shape, or all if that is None, but none that `out` holds already."""
+        if candidates is not None and (type(candidates) is not int or candidates < 1):
+            raise ValueError(f"candidates is {candidates!r}; expected a whole number of at least 1")
+        if out and out.resolve() == table.resolve():
+            raise ValueError(f"out and table are both {str(out)!r}; expected two files")
+        effort = Effort(candidates, 2, 4, 3) if candidates else Effort(None, 6, 8, 5)
+        incumbents = tables.read_table(table) if table.exists() else []
+        journal = Journal(out)
+        tables.record([], table)  # a table that cannot be written stops the sweep before it starts
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(journal.compact)
+            stack.callback(execution.forget_plans)
+            planner = ThreadPoolExecutor(1)
+            stack.callback(planner.shutdown, cancel_futures=True)
+            progress = stack.enter_context(self._progress())
+            fitting = [shape for shape in _by_weight(shapes) if self._fits(shape, journal)]
+            if not all(_winner(journal.of(self._space.name, shape).values()) for shape in fitting):
+                self._worker.start()  # it starts while the first kernels compile
+            jobs = [planner.submit(self._job, shape, effort, incumbents) for shape in fitting]
+            all_shapes = progress.add_task("shapes", total=len(jobs))
+            for job in jobs:
+                self._tune(job.result(), effort, journal, table, progress)
+                progress.advance(all_shapes)
+        return [result for shape in shapes for result in journal.of(self._space.name, shape).values()]
+
+    def _fits(self, shape: Shape, journal: Journal) -> bool:
+        needed, memory = operands.bytes_needed(shape), self._space.memory_bytes
+        if max(shape.m, shape.n, shape.k) > MAX_EXTENT:
+            self._skip(shape, f"too large: M, N and K can be at most {MAX_EXTENT}", journal)
+        elif needed > memory:
+            self._skip(shape, f"too large: needs about {needed / 1e9:,.1f} GB of the {memory / 1e9:,.1f} GB", journal)
+        else:
+            return True
+        return False
+
+    def _skip(self, shape: Shape, note: str, journal: Journal) -> None:
+        journal.add(result_of(shape, "", Outcome("skipped", note=note), self._space, _UNKNOWN_PEAKS))
+
+    def _job(self, shape: Shape, effort: Effort, entries: list[tables.Entry]) -> Job:
+        problem = self._space.problem(shape)
+        key, default = key_of(problem, self._space.name), self._space.default(problem)
+        incumbents = [entry.config for entry in entries if entry.m == shape.m and entry.key == key]
+        builds = {}
+        for config in dict.fromkeys((default, *self._space.candidates(problem, effort.candidates), *incumbents)):
+            with contextlib.suppress(ValueError):  # an incumbent may be outdated
+                builds[config] = self._space.build(problem, config)
+        return Job(shape, problem, default, incumbents, builds)
+
+    def _tune(self, job: Job, effort: Effort, journal: Journal, table: Path, progress: Progress) -> None:
+        known = journal.of(self._space.name, job.shape)
+        if _winner(known.values()) and all(config in known or config in job.incumbents for config in job.builds):
+            tables.record(_entries(job, known.values()), table)
+            return
+        task = progress.add_task(str(job.shape), total=len(job.builds))
+        try:
+            # Two sweeps on one device take turns, as each would slow the other's candidates.
+            with FileLock(cache_folder() / f"tuning-{self._space.lock_name}.lock"):
+                search = Search(
+                    job,
+                    self._space,
+                    self._worker,
+                    journal,
+                    self._peaks,
+                    effort,
+                    self._timeout,
+                    lambda: progress.advance(task),
+                )
+                finalists = search.run()
+        except WorkerError as error:
+            self._skip(job.shape, f"its operands could not be made: {error.note}", journal)
+        else:
+            journal.add(*finalists)
+            tables.record(_entries(job, finalists), table)
+        progress.remove_task(task)
+
+    @cached_property
+    def _peaks(self) -> Peaks:
+        try:
+            peaks: Peaks = self._worker.call("peaks", timeout=_PEAKS_SECONDS)
+        except WorkerError:
+            return _UNKNOWN_PEAKS
+        return peaks
+
+    def _progress(self) -> Progress:
+        console = Console(stderr=True)
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        return Progress(*columns, console=console, disable=not self._shows_progress, refresh_per_second=2)
+
+
+def _winner(results: Iterable[Result]) -> Result | None:
+    return next((result for result in results if result.best), None)
+
+
+def _entries(job: Job, results: Iterable[Result]) -> list[tables.Entry]:
+    """The winner's, if there is one."""
+    sound = [result for result in results if result.status == "ok"]
+    if not (best := _winner(sound)):
+        return []
+    speedup = next((result.us / best.us for result in sound if result.default), 1.0)
+    return [tables.Entry(key_of(job.problem, best.device), job.shape.m, best.config, best.us, speedup, best.measured)]
+
+
+def _by_weight(shapes: Sequence[Shape]) -> list[Shape]:
+    """Shapes with the same weights side by side, as the worker keeps the last ones."""
+    alike: dict[Shape, list[Shape]] = {}
+    for shape in shapes:
+        alike.setdefault(shape.weights, []).append(shape)
+    return [shape for group in alike.values() for shape in group]
