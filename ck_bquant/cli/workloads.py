@@ -19,7 +19,7 @@ ShapesArgument = Annotated[
 ModelOption = Annotated[str | None, typer.Option("--model", help="A Hugging Face name or folder to take shapes from.")]
 TpOption = Annotated[int, typer.Option("--tp", min=1, help="How many devices share each layer of --model.")]
 TokensOption = Annotated[str | None, typer.Option("--tokens", help="Values of M for --model, such as 1,16,256.")]
-FusedOption = Annotated[bool, typer.Option("--fused", help="Join q, k and v of --model, and gate and up.")]
+FusedOption = Annotated[bool, typer.Option("--fused", help="Join the layers of --model that ck.fuse joins.")]
 SchemesOption = Annotated[list[str] | None, typer.Option("--scheme", help=f"How weights are quantized. {_FILLS}")]
 AQuantsOption = Annotated[list[str] | None, typer.Option("--a-quant", help=f"A scheme for A, or none. {_FILLS}")]
 DtypesOption = Annotated[list[str] | None, typer.Option("--dtype", help=f"bf16, fp16 or fp32. {_FILLS}")]

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from ck_bquant.nn.fuse import USUAL_GROUPS
 from ck_bquant.packing import ceil_div
 from ck_bquant.tuning.shapes import NONE, Shape
 
@@ -19,7 +20,6 @@ _SKIPPED = ("lm_head",)
 _SPLIT_ALONG_K = ("o_proj", "out_proj", "down_proj", "dense", "dense_4h_to_h", "fc2", "w2", "output_linear")
 _NOT_SPLIT = ("q_a_proj", "kv_a_proj_with_mqa", "gate", "router", "layer", "shared_expert_gate")
 _KEY_VALUE = ("k_proj", "v_proj")
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _GATES = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pytorch_tanh": "geglu_tanh"}
 
 
@@ -38,7 +38,7 @@ def model_shapes(
         tp: How many devices share each layer.
         tokens: The values of M. Experts get top-k rows for each token.
         a_quants: How activations are quantized; "none" leaves them as they are.
-        fused: Whether q, k and v are one GEMM, and gate and up another.
+        fused: Whether layers that share an input are one GEMM, as after `fuse`.
     """
     if type(tp) is not int or tp < 1:
         raise ValueError(f"tp is {tp!r}; expected a whole number of at least 1")
@@ -74,7 +74,7 @@ def _linear_layers(network: torch.nn.Module, config: Any, tp: int, fused: bool) 
     for parent in network.modules():
         linears = ((name, child) for name, child in parent.named_children() if isinstance(child, torch.nn.Linear))
         sizes = {name: _shard(name, layer, config, tp) for name, layer in linears if name not in _SKIPPED}
-        for names in _FUSED:
+        for names in USUAL_GROUPS:
             if fused and all(name in sizes for name in names):
                 parts = [sizes.pop(name) for name in names]
                 yield Shape(1, sum(n for n, _ in parts), parts[0][1])

@@ -42,7 +42,7 @@ class Job:
     problem: Problem
     default: str
     incumbents: list[str]
-    """What the table holds already. It must be beaten, not only replaced."""
+    """What the tables hold already. They must be beaten, not only replaced."""
     builds: dict[str, list[Future[object]]]
     """For each candidate to screen."""
 

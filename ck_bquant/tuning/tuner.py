@@ -93,6 +93,7 @@ class Tuner:
     def _job(self, shape: Shape, effort: Effort, entries: list[tables.Entry]) -> Job:
         problem = self._space.problem(shape)
         key, default = key_of(problem, self._space.name), self._space.default(problem)
+        entries = [*entries, *tables.entries_for(problem, self._space.name)]
         incumbents = [entry.config for entry in entries if entry.m == shape.m and entry.key == key]
         builds = {}
         for config in dict.fromkeys((default, *self._space.candidates(problem, effort.candidates), *incumbents)):
