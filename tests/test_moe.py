@@ -1,0 +1,303 @@
+"""`moe` against a float64 loop over slots, on the CPU, on the wave model and on a GPU."""
+
+import contextlib
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import reference
+import torch
+import wave_model
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from quant_routes import GPU, everywhere
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import ck_bquant as ck
+from ck_bquant.gpu.moe.launches import Routing
+from ck_bquant.gpu.target import Target
+from ck_bquant.problem import Quantized, Strided
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@contextlib.contextmanager
+def running_on(machine):
+    """Gives the device. On "model" the GEMMs stay on the CPU back end, which is quick; "whole model" has them too."""
+    with contextlib.ExitStack() as stack:
+        if machine.endswith("model"):
+            # So few multiprocessors that a block takes several turns.
+            target = dataclasses.replace(Target.named("sm_90a"), multiprocessors=4)
+            stack.enter_context(wave_model.quantizing_cpu_tensors(wave_model.WaveModel(target)))
+        if machine == "whole model":
+            stack.enter_context(wave_model.serving_cpu_tensors("sm_90a", multiprocessors=4))
+        yield torch.device("cuda" if machine == "gpu" else "cpu")
+
+
+@pytest.fixture
+def device(machine):
+    with running_on(machine) as place:
+        yield place
+
+
+@pytest.fixture
+def poisoned_scratch(monkeypatch):
+    """New tensors are full of bytes that are NaN in every float type."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*arguments, **options):
+        tensor = new_empty(*arguments, **options)
+        tensor.view(-1).view(torch.uint8).fill_(255)
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+def make_layer(device, experts=4, hidden=128, intermediate=128, scheme="int4_g32", bias=False, **options):
+    torch.manual_seed(0)
+    rows = intermediate if options.get("activation") == "relu" else 2 * intermediate
+    shapes = {"gate_up": (experts, rows, hidden), "down": (experts, hidden, intermediate)}
+    layer = {name: ck.quantize(torch.randn(s) / max(s[2], 1) ** 0.5, scheme).to(device) for name, s in shapes.items()}
+    biases = {f"{name}_bias": torch.randn(shape[:2]).to(device, BF16) for name, shape in shapes.items() if bias}
+    return {**layer, **biases, **options}
+
+
+def make_inputs(layer, tokens, top_k=2, dtype=BF16, id_dtype=torch.int64):
+    """Some ids name no expert, and some repeat within a token."""
+    experts, _, hidden = layer["gate_up"].shape
+    inputs = {
+        "x": torch.randn(tokens, hidden).to(dtype),
+        "topk_ids": torch.randint(-1, experts + 1, (tokens, top_k), dtype=id_dtype),
+        "topk_weights": torch.rand(tokens, top_k).to(dtype),
+    }
+    return {name: tensor.to(layer["down"].device) for name, tensor in inputs.items()}
+
+
+def expected_of(x, gate_up, down, topk_ids, topk_weights, gate_up_bias=None, down_bias=None, **options):
+    def wide(tensor):
+        return tensor.detach().cpu().double().numpy()
+
+    def product(rows, weight, bias, expert, dtype):
+        if scheme := options.get("a_quant"):
+            rows = wide(ck.quantize(torch.from_numpy(rows).to(dtype), scheme).dequantize())
+        return rows @ wide(weight[expert].dequantize()).T + (0 if bias is None else wide(bias[expert]))
+
+    out, ids = np.zeros(x.shape), topk_ids.cpu().numpy()
+    for expert in set(ids.flat) & set(range(gate_up.shape[0])):
+        tokens, slots = np.nonzero(ids == expert)
+        sums = product(wide(x)[tokens], gate_up, gate_up_bias, int(expert), x.dtype)
+        between = reference.activate(options.get("activation", "swiglu"), sums)
+        rows = product(between, down, down_bias, int(expert), FP32 if x.dtype == FP32 else BF16)
+        np.add.at(out, tokens, rows * wide(topk_weights)[tokens, slots, None])
+    return out
+
+
+def check(layer, inputs, tolerance=1e-2):
+    """Token by token, since one misplaced row would vanish in the norm of the whole."""
+    out, expected = ck.moe(**layer, **inputs), expected_of(**layer, **inputs)
+    assert (out.shape, out.dtype) == (inputs["x"].shape, inputs["x"].dtype)
+    errors = np.linalg.norm(out.cpu().double().numpy() - expected, axis=1)
+    assert np.linalg.norm(errors) <= tolerance * np.linalg.norm(expected)
+    assert (errors <= 4 * tolerance * np.linalg.norm(expected, axis=1)).all()
+    return out
+
+
+@everywhere
+@pytest.mark.usefixtures("poisoned_scratch")
+@pytest.mark.parametrize(
+    ("layer", "call"),
+    [
+        ({}, {"tokens": 1}),
+        ({"activation": "geglu", "bias": True}, {"tokens": 4, "top_k": 32, "dtype": FP16, "id_dtype": torch.int32}),
+        ({"activation": "clamped_swiglu", "bias": True, "scheme": "mxfp4", "hidden": 2880}, {"tokens": 23, "top_k": 3}),
+        ({"activation": "relu", "hidden": 133, "intermediate": 46}, {"tokens": 70, "top_k": 1, "dtype": FP32}),
+        ({"experts": 1024, "hidden": 32, "intermediate": 32}, {"tokens": 1100, "top_k": 8}),
+    ],
+    ids=["one_token", "most_slots", "gpt_oss", "ragged", "many_experts"],
+)
+def test_matches_a_loop_over_slots(layer, call, device):
+    layer = make_layer(device, **layer)
+    check(layer, make_inputs(layer, **call))
+
+
+@pytest.mark.parametrize("machine", ["cpu", GPU])
+@pytest.mark.parametrize(("experts", "top_k"), [(5000, 2), (4, 33)])
+def test_sizes_beyond_the_kernels(experts, top_k, device):
+    layer = make_layer(device, experts, 32, 32)
+    check(layer, make_inputs(layer, 5, top_k))
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 3, 3, 3, 4, -1, 2**32, -(2**63)])] * 2), min_size=1, max_size=80))
+def test_the_kernels_route_any_ids_as_torch_does(ids):
+    layer = make_layer("cpu")
+    inputs = make_inputs(layer, len(ids)) | {"topk_ids": torch.tensor(ids)}
+    with running_on("model"):
+        out = check(layer, inputs)
+    torch.testing.assert_close(out, ck.moe(**layer, **inputs))
+
+
+@everywhere
+@pytest.mark.usefixtures("poisoned_scratch")
+@pytest.mark.parametrize(("a_quant", "hidden"), [("fp8_g128", 384), ("mxfp8", 128), ("fp8_row", 1100), ("int8_row", 128)])
+def test_a_quant_rounds_both_inputs(a_quant, hidden, device):
+    layer = make_layer(device, hidden=hidden, scheme="fp8_block", a_quant=a_quant)
+    # Where a rounding of the first product differs, a code may move by a whole step.
+    out = check(layer, inputs := make_inputs(layer, 37), tolerance=1.5e-2)
+    assert not torch.equal(out, ck.moe(**layer | {"a_quant": None}, **inputs))
+
+
+@pytest.mark.parametrize("machine", ["whole model", GPU])
+@pytest.mark.usefixtures("poisoned_scratch")
+@pytest.mark.parametrize(("a_quant", "tokens"), [("fp8_g128", 1), ("fp8_g128", 150), ("mxfp8", 150)])
+def test_each_place_to_quantize_in(a_quant, tokens, device):
+    layer = make_layer(device, scheme="fp8_block", a_quant=a_quant)
+    check(layer, make_inputs(layer, tokens), tolerance=1.5e-2)
+
+
+@everywhere
+@pytest.mark.usefixtures("poisoned_scratch")
+@pytest.mark.parametrize("a_quant", [None, "fp8_tensor", "fp8_block"])
+def test_slots_that_name_no_expert_add_nothing(a_quant, device):
+    layer = make_layer(device, bias=True, a_quant=a_quant)
+    inputs = make_inputs(layer, 3) | {"topk_ids": torch.tensor([[0, -1], [-1, -1], [4, 2]], device=device)}
+    inputs["x"][1] = inputs["topk_weights"][0, 1] = torch.nan
+    out = check(layer, inputs, tolerance=8e-2 if a_quant else 1e-2)
+    assert not out[1].any()
+    assert not ck.moe(**layer, **inputs | {"topk_ids": torch.full((3, 2), 4, device=device)}).any()
+
+
+@everywhere
+def test_a_token_with_nan_spoils_no_other(device):
+    layer = make_layer(device, hidden=384, scheme="fp8_block", a_quant="fp8_g128")
+    inputs = make_inputs(layer, 37) | {"topk_ids": torch.full((37, 2), 3, device=device)}
+    clean = ck.moe(**layer, **inputs)
+    inputs["x"][0, 5] = torch.nan
+    out = ck.moe(**layer, **inputs)
+    assert out[0].isnan().all()
+    assert torch.equal(out[1:], clean[1:])
+
+
+@everywhere
+def test_views_and_batch_axes(device):
+    layer = make_layer(device)
+    inputs = make_inputs(layer, 6)
+    expected = check(layer, inputs)
+    transposed = {name: tensor.T.contiguous().T for name, tensor in inputs.items()}
+    shifted = {name: torch.cat([tensor, tensor], 1).roll(1, 1)[:, 1 : tensor.shape[1] + 1] for name, tensor in inputs.items()}
+    batched = {name: tensor.view(2, 3, -1) for name, tensor in inputs.items()}
+    for views in (transposed, shifted, batched):
+        assert torch.equal(ck.moe(**layer, **views), expected.view(views["x"].shape))
+
+
+@pytest.mark.parametrize("machine", ["cpu", GPU])
+@pytest.mark.parametrize(("tokens", "top_k", "intermediate"), [(0, 2, 32), (3, 0, 32), (3, 2, 0)])
+def test_empty_sizes(tokens, top_k, intermediate, device):
+    layer = make_layer(device, intermediate=intermediate, bias=True)
+    check(layer, make_inputs(layer, tokens, top_k))
+
+
+@everywhere
+def test_fp16_does_not_overflow_between_the_gemms(device):
+    layer = make_layer(device)
+    inputs = make_inputs(layer, 4, dtype=FP16)
+    check(layer, inputs | {"x": inputs["x"] * 1000, "topk_weights": inputs["topk_weights"] / 1000})
+
+
+@everywhere
+def test_gradients_flow_to_x_the_weights_and_the_biases(device):
+    layer = make_layer(device, hidden=32, intermediate=32, bias=True)
+    arguments = layer | make_inputs(layer, 5, dtype=FP32)
+    for name in ("x", "topk_weights", "gate_up_bias", "down_bias"):
+        leaf = arguments[name].float().clone().requires_grad_()
+        ck.moe(**arguments | {name: leaf}).square().sum().backward()
+        step = 1e-3 * leaf.grad / leaf.grad.norm()
+        losses = [np.square(expected_of(**arguments | {name: leaf + each})).sum() for each in (step, -step)]
+        assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(leaf.grad.norm().item(), rel=1e-2)
+
+
+@everywhere
+def test_scratch_does_not_grow_with_the_experts(device):
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            if isinstance(out, torch.Tensor) and not function.is_view:
+                sizes.append(out.numel())
+            return out
+
+    layer = make_layer(device, 1024, 32, 32)
+    inputs = make_inputs(layer, 1100, 8)
+    with Sizes():
+        ck.moe(**layer, **inputs)
+    assert 1100 * 8 * 32 <= max(sizes) <= 1100 * 8 * 64 < 1024 * 1100
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("a_quant", [None, "fp8_g128"])
+def test_a_graph_follows_the_routing_with_the_same_bits(a_quant):
+    layer = make_layer("cuda", hidden=384, scheme="fp8_block", a_quant=a_quant)
+    inputs, graph = make_inputs(layer, 600), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # The second layer's scratch is the first's again, and its kernels start while those still run.
+        out = ck.moe(**layer, **inputs | {"x": ck.moe(**layer, **inputs | {"topk_ids": 3 - inputs["topk_ids"]})})
+    for _ in range(20):
+        for name, tensor in make_inputs(layer, 600).items():
+            inputs[name].copy_(tensor)
+        graph.replay()
+        first = ck.moe(**layer, **inputs | {"topk_ids": 3 - inputs["topk_ids"]})
+        torch.cuda.synchronize()
+        assert torch.equal(out, ck.moe(**layer, **inputs | {"x": first}))
+    check(layer, inputs, tolerance=1.5e-2)
+
+
+@pytest.mark.gpu
+def test_the_last_expert_of_a_stack_beyond_2_to_the_31():
+    last = make_layer("cuda", 1, 4096, 1024, "fp8_block")
+    layer = {}
+    for name, weight in last.items():
+        data, scales = (part.new_empty((257, *part.shape[1:])) for part in (weight.data, weight.scales))
+        data[256], scales[256] = weight.data[0], weight.scales[0]
+        layer[name] = ck.QuantTensor(data, scales, element="e4m3", block=(128, 128))
+    check(layer, make_inputs(layer, 1, 1) | {"topk_ids": torch.tensor([[256]], device="cuda")})
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error", "message"),
+    [
+        ("gate_up", lambda old: old.dequantize(), TypeError, "gate_up is a Tensor"),
+        ("gate_up", lambda old: old[0], ValueError, "gate_up has shape .* a stack"),
+        ("down", lambda old: old.mT, ValueError, r"down has shape \(4, 32, 128\); expected \(4, 128, 32\)"),
+        ("down", lambda old: old.to("meta"), ValueError, "down is on meta"),
+        ("x", lambda old: old[:, :64], ValueError, r"x has shape \(3, 64\); expected \[..., 128\]"),
+        ("x", lambda old: old.double(), TypeError, "x's dtype"),
+        ("x", lambda old: None, TypeError, "x is a NoneType"),
+        ("topk_ids", lambda old: old.float(), TypeError, "topk_ids's dtype"),
+        ("topk_ids", lambda old: old[:2], ValueError, "topk_ids has shape"),
+        ("topk_ids", lambda old: old.tolist(), TypeError, "topk_ids is a list"),
+        ("topk_weights", lambda old: old[:, :1], ValueError, "topk_weights has shape"),
+        ("down_bias", lambda old: old[0], ValueError, "down_bias has shape"),
+        ("activation", lambda old: "glu", ValueError, "activation is 'glu'"),
+        ("a_quant", lambda old: "fp7", ValueError, "a_quant is 'fp7'"),
+    ],
+)
+def test_bad_input_is_named(name, change, error, message):
+    layer = make_layer("cpu", intermediate=32, bias=True)
+    arguments = layer | make_inputs(layer, 3)
+    ck.moe(**arguments)
+    with pytest.raises(error, match=message):
+        ck.moe(**arguments | {name: change(arguments.get(name))})
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_120"])
+def test_the_kernels_compile_without_spills(arch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from ck_bquant.gpu.compiler import compile_instance
+
+    routing, x, scheme = Routing(4096, 8, 1024, 7168), Strided(BF16, (7168, 1)), ck.SCHEMES["fp8_row"]
+    rows = Quantized.made_by(scheme, (4096 * 8, 7168), BF16, torch.device("cpu"))
+    for launch in (routing.dispatch(x, torch.int64, scheme, rows, 132), routing.combine(x, x, FP16)):
+        log = compile_instance(launch.instance, arch).log
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
