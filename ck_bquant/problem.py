@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 import torch
@@ -122,3 +122,6 @@ class Problem:
     @property
     def device(self) -> torch.device:
         return self.b.device
+
+    def with_rows(self, m: int) -> Problem:
+        return replace(self, m=m, a=replace(self.a, shape=(m, self.k)) if isinstance(self.a, Quantized) else self.a)

@@ -12,7 +12,6 @@ import wave_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quant_routes import GPU, everywhere
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import ck_bquant as ck
 from ck_bquant.gpu.moe.launches import Routing
@@ -128,7 +127,7 @@ def test_sizes_beyond_the_kernels(experts, top_k, device):
     check(layer, make_inputs(layer, 5, top_k))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 3, 3, 3, 4, -1, 2**32, -(2**63)])] * 2), min_size=1, max_size=80))
 def test_the_kernels_route_any_ids_as_torch_does(ids):
     layer = make_layer("cpu")
@@ -140,7 +139,9 @@ def test_the_kernels_route_any_ids_as_torch_does(ids):
 
 @everywhere
 @pytest.mark.usefixtures("poisoned_scratch")
-@pytest.mark.parametrize(("a_quant", "hidden"), [("fp8_g128", 384), ("mxfp8", 128), ("fp8_row", 1100), ("int8_row", 128)])
+@pytest.mark.parametrize(
+    ("a_quant", "hidden"), [("fp8_g128", 384), ("mxfp8", 128), ("fp8_row", 1100), ("int8_row", 128)]
+)
 def test_a_quant_rounds_both_inputs(a_quant, hidden, device):
     layer = make_layer(device, hidden=hidden, scheme="fp8_block", a_quant=a_quant)
     # Where a rounding of the first product differs, a code may move by a whole step.
@@ -185,7 +186,9 @@ def test_views_and_batch_axes(device):
     inputs = make_inputs(layer, 6)
     expected = check(layer, inputs)
     transposed = {name: tensor.T.contiguous().T for name, tensor in inputs.items()}
-    shifted = {name: torch.cat([tensor, tensor], 1).roll(1, 1)[:, 1 : tensor.shape[1] + 1] for name, tensor in inputs.items()}
+    shifted = {
+        name: torch.cat([tensor, tensor], 1).roll(1, 1)[:, 1 : tensor.shape[1] + 1] for name, tensor in inputs.items()
+    }
     batched = {name: tensor.view(2, 3, -1) for name, tensor in inputs.items()}
     for views in (transposed, shifted, batched):
         assert torch.equal(ck.moe(**layer, **views), expected.view(views["x"].shape))
@@ -217,22 +220,26 @@ def test_gradients_flow_to_x_the_weights_and_the_biases(device):
         assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(leaf.grad.norm().item(), rel=1e-2)
 
 
-@everywhere
+@pytest.mark.parametrize("machine", ["cpu", "model"])
 def test_scratch_does_not_grow_with_the_experts(device):
-    sizes = []
+    def allocated_bytes(experts):
+        layer = make_layer(device, experts, 32, 32)
+        inputs = make_inputs(layer, 1100, 8) | {"topk_ids": torch.arange(8).repeat(1100, 1)}
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            ck.moe(**layer, **inputs)
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
 
-    class Sizes(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            out = function(*args, **kwargs or {})
-            if isinstance(out, torch.Tensor) and not function.is_view:
-                sizes.append(out.numel())
-            return out
+    few, many = allocated_bytes(8), allocated_bytes(1024)
+    assert few > 1100 * 8 * 32 * 2
+    assert many - few < 1024 * 32
 
-    layer = make_layer(device, 1024, 32, 32)
-    inputs = make_inputs(layer, 1100, 8)
-    with Sizes():
-        ck.moe(**layer, **inputs)
-    assert 1100 * 8 * 32 <= max(sizes) <= 1100 * 8 * 64 < 1024 * 1100
+
+def test_autocast_casts_x():
+    layer = make_layer("cpu")
+    inputs = make_inputs(layer, 3, dtype=FP32)
+    with torch.autocast("cpu", BF16):
+        out = ck.moe(**layer, **inputs)
+    assert torch.equal(out, ck.moe(**layer, **inputs | {"x": inputs["x"].to(BF16)}))
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """Lists the kernels that a problem needs, without running anything."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
@@ -33,8 +33,7 @@ def launches_up_to(problem: Problem, target: Target, max_m: int) -> list[Launch]
     """One launch for each kernel that any M from 1 to `max_m` needs."""
     by_instance: dict[Instance, Launch] = {}
     for m in distinct_sizes(problem, target, max_m):
-        a = replace(problem.a, shape=(m, problem.k)) if isinstance(problem.a, Quantized) else problem.a
-        sized = replace(problem, m=m, a=a)
+        sized = problem.with_rows(m)
         by_instance |= {launch.instance: launch for launch in launches_of(sized, plan(sized, target, None))}
     return list(by_instance.values())
 

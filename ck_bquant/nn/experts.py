@@ -1,5 +1,7 @@
 """QuantExperts: the experts of a MoE layer, with frozen, quantized weights."""
 
+from typing import Any
+
 import torch
 
 from ck_bquant.moe_layer import moe
@@ -33,8 +35,7 @@ class QuantExperts(WeightHolder):
         a_quant: Scheme | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        stacks = described_stack("gate_up", gate_up), described_stack("down", down)
-        experts = Experts.checked(*stacks, gate_up_bias, down_bias, activation, a_quant)
+        experts = _described(gate_up, down, gate_up_bias, down_bias, activation, a_quant)
         bias = experts.gate_up_bias or experts.down_bias
         super().__init__({"gate_up_": gate_up, "down_": down}, dtype or (bias.dtype if bias else torch.bfloat16))
         self._register_bias("gate_up_bias", gate_up_bias, gate_up)
@@ -49,6 +50,11 @@ class QuantExperts(WeightHolder):
     @property
     def down(self) -> QuantTensor:
         return self._weight("down_")
+
+    @property
+    def description(self) -> Experts:
+        """All that the layer's kernels depend on."""
+        return _described(self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.activation, self.a_quant)
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -72,3 +78,7 @@ class QuantExperts(WeightHolder):
             f"activation={self.activation}, element={self.gate_up.element}, block={self.gate_up.block}"
             + (f", a_quant={self.a_quant.element} in blocks of {self.a_quant.block}" if self.a_quant else "")
         )
+
+
+def _described(gate_up: QuantTensor, down: QuantTensor, *options: Any) -> Experts:
+    return Experts.checked(described_stack("gate_up", gate_up), described_stack("down", down), *options)

@@ -107,15 +107,17 @@ class FusedGroup:
             self._is_verified = self._is_verified or isinstance(waiting[1], torch.Tensor)
         return output
 
-    def _multiply(self, x: torch.Tensor) -> list[torch.Tensor | None]:
-        first, bias = self.layers[0], None
-        assert self.weight is not None
+    def joined_bias(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Joined for each call, since nothing tells of a change to a parameter."""
         biases = [layer._parameters["bias"] for layer in self.layers]
-        if any(each is not None for each in biases):
-            # Joined for each call, since nothing tells of a change to a parameter.
-            sizes = (layer.out_features for layer in self.layers)
-            bias = torch.cat([x.new_zeros(n) if each is None else each for each, n in zip(biases, sizes, strict=True)])
-        return list(first._multiply(x, self.weight, bias).tensor_split(self._ends, -1))
+        if all(each is None for each in biases):
+            return None
+        sizes = (layer.out_features for layer in self.layers)
+        return torch.cat([x.new_zeros(n) if each is None else each for each, n in zip(biases, sizes, strict=True)])
+
+    def _multiply(self, x: torch.Tensor) -> list[torch.Tensor | None]:
+        assert self.weight is not None
+        return list(self.layers[0]._multiply(x, self.weight, self.joined_bias(x)).tensor_split(self._ends, -1))
 
     def _fingerprint(self, x: torch.Tensor) -> int | torch.Tensor | None:
         """What shows whether the parent writes into `x` between two layers."""

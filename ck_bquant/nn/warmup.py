@@ -1,32 +1,79 @@
 """warm: compiles a model's kernels before the first request needs them."""
 
+
 import torch
 
 from ck_bquant.backends import backend_for
+from ck_bquant.dispatch import kernels_for
 from ck_bquant.nn.convert import check_model
+from ck_bquant.nn.experts import QuantExperts
+from ck_bquant.nn.holder import WeightHolder
 from ck_bquant.nn.linear import QuantLinear
+from ck_bquant.ops import autocast
+from ck_bquant.packing import grid_shape
 from ck_bquant.problem import Problem
+from ck_bquant.quantization import quantize
 from ck_bquant.validation import describe
 
 
-def warm(model: torch.nn.Module, max_tokens: int) -> None:
+def warm(model: torch.nn.Module, max_tokens: int, *, top_k: int | None = None) -> None:
     """Prepares every kernel that the model's quantized layers need for 1 to `max_tokens` contiguous rows.
 
     Inputs are taken to have each layer's dtype, or autocast's if that is on. Layers on the CPU need nothing.
+
+    Args:
+        top_k: How many experts a token gets. Defaults to the `top_k` of each QuantExperts' parent or router.
     """
     check_model(model)
-    if type(max_tokens) is not int:
-        raise TypeError(f"max_tokens is {max_tokens!r}; expected an integer")
-    if max_tokens < 1:
-        raise ValueError(f"max_tokens is {max_tokens}; expected at least 1")
-    layers = (module for module in model.modules() if isinstance(module, QuantLinear))
-    for problem in dict.fromkeys(_problem_of(layer) for layer in layers if layer.qweight.device.type == "cuda"):
-        if problem.n and problem.k:
-            backend_for(problem.device).warm(problem, max_tokens)
+    _check_count("max_tokens", max_tokens)
+    if top_k is not None:
+        _check_count("top_k", top_k)
+    problems: set[Problem] = set()
+    expert_layers = {}
+    for name, module in model.named_modules():
+        if isinstance(module, QuantLinear) and kernels_for(module.qweight.device, module.qweight.shape):
+            problems.add(_problem_of(module))
+        elif isinstance(module, QuantExperts) and (kernels := kernels_for(module.down.device, module.down.shape)):
+            dtype = _row_for(module, 1, kernels.device).dtype
+            expert_layers[module.description, dtype, top_k or _top_k_around(model, name)] = kernels.machine
+
+    for problem in problems:
+        backend_for(problem.device).warm(problem, max_tokens)
+    for layer, machine in expert_layers.items():
+        from ck_bquant.gpu.moe import warm_layer
+
+        warm_layer(machine, *layer, max_tokens)
+
+
+def _check_count(name: str, count: object) -> None:
+    if type(count) is not int:
+        raise TypeError(f"{name} is {count!r}; expected an integer")
+    if count < 1:
+        raise ValueError(f"{name} is {count}; expected at least 1")
+
+
+def _row_for(layer: WeightHolder, columns: int, device: torch.device) -> torch.Tensor:
+    return autocast(torch.zeros((1, columns), dtype=layer.dtype, device=device))  # type: ignore[no-any-return]
 
 
 def _problem_of(layer: QuantLinear) -> Problem:
-    device = layer.qweight.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else layer.dtype
-    row = torch.empty((1, layer.in_features), dtype=dtype, device=device)
-    return describe(row, layer.qweight.mT, bias=layer.bias).problem
+    weight = layer.qweight
+    row = _row_for(layer, weight.shape[1], weight.device)
+    # A row-parallel shard gives partial sums in a dtype of its own, and adds its bias once they are reduced.
+    dtype = getattr(layer, "reduce_dtype", None)
+    bias: torch.Tensor | None = None if dtype else layer.bias
+    if (group := layer._group) is not None and group.is_active and group.weight is not None:
+        weight, bias = group.weight, group.joined_bias(row)
+    if layer.input_scale is None or layer.a_quant is None:
+        return describe(row, weight.mT, bias=bias, a_quant=layer.a_quant, out_dtype=dtype).problem
+    # This compiles the quantizer, whose kernel is the same for any number of rows.
+    codes = quantize(row, layer.a_quant, scales=layer.input_scale.expand(grid_shape(row.shape, layer.a_quant.block)))
+    return describe(codes, weight.mT, bias=bias, out_dtype=dtype or row.dtype).problem
+
+
+def _top_k_around(model: torch.nn.Module, name: str) -> int:
+    parent = model.get_submodule(name.rpartition(".")[0])
+    for module in (parent, *parent.children()):
+        if type(top_k := getattr(module, "top_k", None)) is int and top_k > 0:
+            return top_k
+    raise ValueError(f"top_k is None; expected how many experts a token gets in {name or 'the model'}")

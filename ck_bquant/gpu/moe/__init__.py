@@ -1,5 +1,5 @@
 """The GPU kernels behind `moe`."""
 
-from ck_bquant.gpu.moe.layer import FusedLayer, prepare_layer
+from ck_bquant.gpu.moe.layer import prepare_layer, warm_layer
 
-__all__ = ["FusedLayer", "prepare_layer"]
+__all__ = ["prepare_layer", "warm_layer"]

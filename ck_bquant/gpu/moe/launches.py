@@ -2,7 +2,8 @@
 
 import ctypes
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
@@ -58,6 +59,11 @@ class Routing:
     top_k: int
     experts: int
     columns: int
+
+    def distinct_calls(self, multiprocessors: int) -> set[Self]:
+        """Between them, these have the kernels of every call with at most this many tokens."""
+        counts = (1, multiprocessors, multiprocessors + 1, self.tokens)
+        return {replace(self, tokens=min(tokens, self.tokens)) for tokens in counts}
 
     def dispatch_policy(self, x: Strided, scheme: Scheme | None, multiprocessors: int) -> Policy | None:
         """None if the kernels cannot take these sizes."""

@@ -1,0 +1,79 @@
+"""After `warm`, no call needs a kernel that has not been compiled. A stand-in for the GPU lists them."""
+
+import pytest
+import torch
+import wave_model
+
+import ck_bquant as ck
+from ck_bquant.gpu.target import Target
+from ck_bquant.nn import QuantExperts, QuantLinear
+
+MAX_TOKENS = 200
+TOKENS = [1, 2, 3, 5, 16, 17, 40, 64, 65, 100, 132, 133, 171, MAX_TOKENS]
+
+
+@pytest.fixture
+def bound(monkeypatch):
+    instances = set()
+    monkeypatch.setattr(
+        wave_model.WaveModel, "bind", lambda self, launch, device: instances.add(launch.instance) or (lambda *_: None)
+    )
+    machine = wave_model.WaveModel(Target.named("sm_90a"))
+    with wave_model.serving_cpu_tensors("sm_90a"), wave_model.quantizing_cpu_tensors(machine), torch.no_grad():
+        yield instances
+
+
+def weight(*shape):
+    scales = torch.ones(*shape[:-2], shape[-2] // 128, shape[-1] // 128)
+    return ck.QuantTensor(torch.zeros(shape, dtype=torch.uint8), scales, element="e4m3", block=(128, 128))
+
+
+def rows(tokens):
+    return torch.zeros(tokens, 256, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("a_quant", [None, "fp8_g128", "mxfp8", "fp8_tensor"])
+def test_experts(a_quant, bound):
+    block = torch.nn.Module()
+    block.experts, block.router = (
+        QuantExperts(weight(8, 256, 256), weight(8, 256, 128), a_quant=a_quant),
+        torch.nn.Module(),
+    )
+    with pytest.raises(ValueError, match=r"top_k is None.* in experts"):
+        ck.warm(block, MAX_TOKENS)
+    block.router.top_k = 3
+    ck.warm(block, MAX_TOKENS)
+    warmed = set(bound)
+    for tokens in TOKENS:
+        block.experts(rows(tokens), torch.zeros(tokens, 3, dtype=torch.int64), torch.ones(tokens, 3))
+    assert any(instance.name.startswith("moe_dispatch") for instance in warmed)
+    assert bound == warmed
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            QuantLinear(weight(256, 256), **options) for _ in range(4)
+        )
+
+    def forward(self, x):
+        return self.q_proj(x), self.k_proj(x), self.v_proj(x), self.o_proj(x)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias": torch.ones(256), "dtype": torch.bfloat16},
+        {"a_quant": "mxfp8"},
+        {"a_quant": "fp8_tensor", "input_scale": torch.ones(1)},
+    ],
+)
+def test_linear_layers_fused_or_not(options, bound):
+    model = ck.fuse(Attention(**options))
+    ck.warm(model, MAX_TOKENS)
+    warmed = set(bound)
+    for tokens in TOKENS:
+        model(rows(tokens))
+    assert warmed
+    assert bound == warmed
