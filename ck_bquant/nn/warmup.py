@@ -1,6 +1,5 @@
 """warm: compiles a model's kernels before the first request needs them."""
 
-
 import torch
 
 from ck_bquant.backends import backend_for
