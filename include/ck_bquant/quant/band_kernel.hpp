@@ -99,7 +99,7 @@ template <class X, bool aligned, class S>
 class RowWriter {
  public:
   CK_DEVICE RowWriter(const QuantArgs& args, const Share<aligned>& share, const auto&)
-      : share(share), out(args, share.origin) {}
+      : share(share), out(args.out, args.scales, share.origin) {}
 
   CK_DEVICE void write(int row, const Piece<X>& piece) const {
     out.store(share.place(row), quantize_piece<S, X, piece_size>(piece));
