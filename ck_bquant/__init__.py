@@ -1,6 +1,7 @@
 """Block-quantized GEMM for PyTorch."""
 
 from ck_bquant import nn, tuning
+from ck_bquant.checkpoints.pretrained import from_pretrained
 from ck_bquant.conversion import cast
 from ck_bquant.groups import padded_offsets
 from ck_bquant.moe_layer import moe
@@ -22,6 +23,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "cast",
     "explain",
+    "from_pretrained",
     "fuse",
     "gemm",
     "grouped_gemm",

@@ -1,48 +1,44 @@
 """ck-bquant generate."""
 
-import importlib
 import time
-import warnings
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from ck_bquant.cli.common import (
-    DeviceOption,
-    DtypeOption,
-    SchemeOption,
-    describe_device,
-    device_named,
-    dtype_named,
-    megabytes,
-    stderr,
-)
-from ck_bquant.nn import QuantLinear, quantize_model, warm
-from ck_bquant.scheme import Scheme, as_scheme
+from ck_bquant.checkpoints import import_transformers
+from ck_bquant.cli.common import DeviceOption, DtypeOption, device_named, dtype_named, stderr
+from ck_bquant.cli.models import AQuantOption, ModelArgument, load, loading
+from ck_bquant.nn import warm
+from ck_bquant.scheme import SCHEMES, as_scheme
+
+_DEFAULT_SCHEME = "int4_g32"
+_SCHEME_HELP = f"How to quantize a dense model: {', '.join(SCHEMES)}. The default is {_DEFAULT_SCHEME}."
 
 
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A language model's Hugging Face name, or its folder.")],
-    scheme: SchemeOption = "int4_g32",
+    model: ModelArgument,
+    scheme: Annotated[str | None, typer.Option(help=_SCHEME_HELP)] = None,
+    a_quant: AQuantOption = "checkpoint",
     prompt: Annotated[str, typer.Option(help="What to ask.")] = "What is the capital of France?",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
     dtype: DtypeOption = "bf16",
     device: DeviceOption = "auto",
 ) -> None:
-    """Quantize a language model and answer a prompt with it, decoding greedily."""
-    chosen, activations, place = as_scheme(scheme), dtype_named(dtype), device_named(device)
+    """Answer a prompt with a quantized language model, decoding greedily. A dense model is quantized as it loads."""
+    activations, place = dtype_named(dtype), device_named(device)
+    if scheme is not None:
+        as_scheme(scheme)
     if not prompt.strip():
         raise ValueError("prompt is empty; expected some text")
-    transformers = _import_transformers()
-    network, tokenizer = _load(transformers, model, activations)
-
-    dense_size = network.get_memory_footprint()
-    # Quantizing comes before the move, so the GPU never has to hold the dense model.
-    count = _quantize(network, chosen)
-    network.to(place)
-    sizes = f"{megabytes(dense_size)} -> {megabytes(network.get_memory_footprint())}"
-    stderr.print(f"{count} layers in {scheme}: {sizes}, on {describe_device(place)}", style="dim")
+    transformers = import_transformers()
+    with loading(model):
+        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    if scheme is None and not any(
+        getattr(each, "quantization_config", None) for each in (config, config.get_text_config())
+    ):
+        scheme = _DEFAULT_SCHEME
+    network = load(model, scheme, a_quant, place, dtype=activations, model_class=transformers.AutoModelForCausalLM)
 
     inputs = _encode(tokenizer, prompt).to(place)
     prompt_length = inputs["input_ids"].shape[1]
@@ -58,35 +54,6 @@ def generate(
     )
     tokens, seconds = output.shape[1] - prompt_length, time.perf_counter() - start
     stderr.print(f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} a second)", style="dim")
-
-
-def _import_transformers() -> Any:
-    try:
-        return importlib.import_module("transformers")
-    except ImportError as error:
-        raise ImportError(f"generate needs transformers: pip install 'transformers>=5.17' ({error})") from error
-
-
-def _load(transformers: Any, name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if getattr(config, "quantization_config", None):
-            raise ValueError("it is already quantized; expected a checkpoint with dense weights")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load the model {name!r}: {error}") from error
-    return network, tokenizer
-
-
-def _quantize(network: torch.nn.Module, scheme: Scheme) -> int:
-    """Quantizes in place, and returns the number of quantized layers."""
-    with stderr.status("Quantizing"), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        quantize_model(network, scheme)
-    for warning in caught:
-        stderr.print(f"warning: {warning.message}", style="yellow")
-    return sum(isinstance(module, QuantLinear) for module in network.modules())
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

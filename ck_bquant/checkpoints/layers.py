@@ -1,0 +1,185 @@
+"""Builds QuantLinear and QuantExperts from stored tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from ck_bquant.activations import activation_named
+from ck_bquant.checkpoints import grids
+from ck_bquant.checkpoints.files import Stored
+from ck_bquant.checkpoints.readers.base import Activations, Reader, Shape, Weight
+from ck_bquant.checkpoints.readers.dense import Dense, dense_weight
+from ck_bquant.checkpoints.separate_experts import PROJECTIONS, SeparateExperts
+from ck_bquant.formats import ACTIVATION_DTYPES
+from ck_bquant.nn import QuantExperts, QuantLinear
+from ck_bquant.quantization import quantize
+from ck_bquant.scheme import Scheme
+from ck_bquant.tensor import QuantTensor
+
+AQuant = Scheme | Literal["checkpoint"] | None
+
+# Tensors that a reader may pass over: they scale the KV cache, which stays dense, or are 0 under a symmetric scheme.
+_CACHE_SCALES = frozenset({"k_scale", "v_scale", "kv_scale", "output_scale", "output_zero_point"})
+_ZERO_POINTS = frozenset({"weight_zero_point", "input_zero_point"})
+_INPUT_PARTS = frozenset({"input_scale", "activation_scale", "input_zero_point"})
+
+
+def is_interleaved(activation: str) -> bool:
+    return activation_named(activation).gate == "interleaved"
+
+
+class ExpertsShape(NamedTuple):
+    experts: int
+    intermediate: int
+    hidden: int
+    activation: str
+    has_bias: bool
+
+    @property
+    def is_interleaved(self) -> bool:
+        return is_interleaved(self.activation)
+
+    def of(self, projection: str) -> tuple[int, int]:
+        return (self.hidden, self.intermediate) if projection == "down_proj" else (self.intermediate, self.hidden)
+
+
+class _Read(NamedTuple):
+    weight: Weight
+    activations: Activations
+
+
+@dataclass(frozen=True)
+class Builder:
+    reader: Reader
+    a_quant: AQuant
+
+    def linear(self, stored: Stored, shape: Shape, bias: torch.Tensor | None) -> QuantLinear:
+        return _as_linear(self._read(stored, shape, has_bias=bias is not None), bias, stored.dtype)
+
+    def stacked_experts(
+        self, gate_up: Stored, down: Stored, shape: ExpertsShape, biases: Sequence[torch.Tensor | None]
+    ) -> nn.Module:
+        """From a checkpoint that has each projection of all experts in one tensor."""
+        first = self._read(gate_up, (shape.experts, 2 * shape.intermediate, shape.hidden))
+        second = self._read(down, (shape.experts, shape.hidden, shape.intermediate))
+        if not _run_together([first, second]):
+            raise ValueError(f"{down.name} has static or mixed activation schemes, which a stack cannot; pass a_quant")
+        weights = first.weight.qweight, second.weight.qweight
+        return _as_experts(weights, biases, shape, first.activations.a_quant, down.dtype)
+
+    def listed_experts(self, stored: Mapping[tuple[int, str], Stored], shape: ExpertsShape) -> nn.Module:
+        """From a checkpoint that has each expert's projections as linear layers."""
+        dtype, indices = stored[0, "down_proj"].dtype, range(shape.experts)
+        bias = {
+            key: each.take("bias", ACTIVATION_DTYPES, shape.of(key[1])[:1]).to(dtype)
+            for key, each in stored.items()
+            if shape.has_bias
+        }
+        if isinstance(self.reader, Dense):
+            weights = _quantized_experts(stored, shape, self.reader.scheme)
+            a_quant = self._activations(stored[0, "down_proj"]).a_quant
+        else:
+            read = {key: self._read(each, shape.of(key[1])) for key, each in stored.items() if self._is_quantized(each)}
+            if len(read) < len(stored) or not _can_stack(read):
+                layers = {
+                    key: _as_linear(read.pop(key), bias.get(key), dtype)
+                    if key in read
+                    else _dense_linear(each, shape.of(key[1]), bias.get(key))
+                    for key, each in stored.items()
+                }
+                return SeparateExperts([[layers[i, name] for name in PROJECTIONS] for i in indices], shape.activation)
+            a_quant = read[0, "down_proj"].activations.a_quant
+            weights = _stacks(read, shape)
+
+        biases: list[torch.Tensor | None] = [None, None]
+        if shape.has_bias:
+            gate, up, down = (torch.stack([bias[index, name] for index in indices]) for name in PROJECTIONS)
+            biases = [grids.rows_joined(gate.T, up.T, shape.is_interleaved).T.contiguous(), down]
+        return _as_experts(weights, biases, shape, a_quant, dtype)
+
+    def _is_quantized(self, stored: Stored) -> bool:
+        """A layer with no tensors counts too, so that its reader names what is missing."""
+        return self.reader.reads(stored) or "weight" not in stored
+
+    def _read(self, stored: Stored, shape: Shape, has_bias: bool = False) -> _Read:
+        read = _Read(self.reader.weight(stored, shape), self._activations(stored))
+        passed_over = _CACHE_SCALES | (set() if self.a_quant == "checkpoint" else _INPUT_PARTS)
+        for part in sorted(stored.keys.keys() - stored.taken - passed_over - ({"bias"} if has_bias else set())):
+            # Some GPTQ writers give every layer a bias of zeros.
+            if part not in {"bias", *_ZERO_POINTS} or stored.files.read(stored.keys[part]).float().any():
+                raise ValueError(f"the checkpoint has {stored.key(part)}, which is not supported for this layer")
+        return read
+
+    def _activations(self, stored: Stored) -> Activations:
+        if self.a_quant != "checkpoint":
+            return Activations(self.a_quant)
+        try:
+            return self.reader.activations(stored)
+        except ValueError as error:
+            raise ValueError(f"{error}. With a_quant=None, activations are not quantized") from error
+
+
+def _as_linear(read: _Read, bias: torch.Tensor | None, dtype: torch.dtype) -> QuantLinear:
+    (qweight, input_order), (a_quant, input_scale) = read
+    return QuantLinear(qweight, bias, a_quant=a_quant, input_scale=input_scale, input_order=input_order, dtype=dtype)
+
+
+def _as_experts(
+    weights: Sequence[QuantTensor],
+    biases: Sequence[torch.Tensor | None],
+    shape: ExpertsShape,
+    a_quant: Scheme | None,
+    dtype: torch.dtype,
+) -> QuantExperts:
+    return QuantExperts(
+        *weights, gate_up_bias=biases[0], down_bias=biases[1], activation=shape.activation, a_quant=a_quant, dtype=dtype
+    )
+
+
+def _dense_linear(stored: Stored, shape: tuple[int, int], bias: torch.Tensor | None) -> nn.Linear:
+    layer = nn.Linear(shape[1], shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(dense_weight(stored, shape))
+    if bias is not None:
+        layer.bias = nn.Parameter(bias)
+    return layer
+
+
+def _run_together(layers: Sequence[_Read]) -> bool:
+    """Whether all take their inputs in the same way."""
+    if any(each.weight.input_order is not None or each.activations.input_scale is not None for each in layers):
+        return False
+    return len({each.activations.a_quant for each in layers}) == 1
+
+
+def _can_stack(read: Mapping[tuple[int, str], _Read]) -> bool:
+    weights = [(name == "down_proj", each.weight.qweight) for (_, name), each in read.items()]
+    formats = {(is_down, weight.element, weight.block, weight.scales.dtype) for is_down, weight in weights}
+    return len(formats) == 2 and _run_together(list(read.values()))
+
+
+def _stacks(read: dict[tuple[int, str], _Read], shape: ExpertsShape) -> tuple[QuantTensor, QuantTensor]:
+    """Empties `read` as it goes, so that no weight is held three times."""
+    has_zeros = any(each.weight.qweight.zeros is not None for each in read.values())
+
+    def take(index: int, name: str) -> QuantTensor:
+        weight = read.pop((index, name)).weight.qweight
+        return grids.with_zeros(weight) if has_zeros else weight
+
+    indices = range(shape.experts)
+    gate_up = [grids.joined(take(i, "gate_proj"), take(i, "up_proj"), shape.is_interleaved) for i in indices]
+    return grids.stacked(gate_up), grids.stacked([take(index, "down_proj") for index in indices])
+
+
+def _quantized_experts(
+    stored: Mapping[tuple[int, str], Stored], shape: ExpertsShape, scheme: Scheme
+) -> tuple[QuantTensor, QuantTensor]:
+    """Gate and up are joined first, so that blocks fall where `quantize_model` puts them."""
+    gate_ups, downs = [], []
+    for index in range(shape.experts):
+        gate, up, down = (dense_weight(stored[index, name], shape.of(name)) for name in PROJECTIONS)
+        gate_ups.append(quantize(grids.rows_joined(gate, up, shape.is_interleaved), scheme))
+        downs.append(quantize(down, scheme))
+    return grids.stacked(gate_ups), grids.stacked(downs)

@@ -1,0 +1,136 @@
+"""from_pretrained."""
+
+import copy
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ck_bquant.checkpoints import import_transformers, make_savable
+from ck_bquant.nn import convert
+from ck_bquant.scheme import Scheme, as_scheme
+from ck_bquant.validation import optional_scheme
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "code_revision",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
+_UNSUPPORTED_OPTIONS = (
+    "device_mesh",
+    "distributed_config",
+    "gguf_file",
+    "ignore_mismatched_sizes",
+    "quantization_config",
+    "state_dict",
+    "tp_plan",
+    "tp_size",
+)
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    scheme: Scheme | str | None = None,
+    a_quant: Scheme | str | None = "checkpoint",
+    skip: str | Iterable[str] | None = None,
+    model_class: Any = None,
+    **transformers_kwargs: Any,
+) -> Any:
+    """A transformers model whose linear layers and experts are QuantLinear and QuantExperts.
+
+    A quantized checkpoint keeps its codes and scales. A dense one is quantized a layer at a time as it is read.
+
+    Args:
+        name_or_folder: The model's Hugging Face name, or its folder.
+        scheme: How to quantize a dense checkpoint. A quantized one takes none.
+        a_quant: How to quantize activations: "checkpoint" is as the checkpoint says, and None is not at all.
+        skip: With `scheme`, what to leave dense, as for `quantize_model`. The default is the head.
+        model_class: Such as AutoModelForCausalLM. The default is the class that the checkpoint names.
+        transformers_kwargs: For transformers' from_pretrained, such as `dtype`, `device_map` and `revision`.
+    """
+    if not isinstance(name_or_folder, str | os.PathLike):
+        raise TypeError(f"name_or_folder is a {type(name_or_folder).__name__}; expected a model's name or a folder")
+    scheme = None if scheme is None else as_scheme(scheme)
+    inputs = "checkpoint" if a_quant == "checkpoint" else optional_scheme("a_quant", a_quant)
+    if scheme is None and skip is not None:
+        raise ValueError(f"skip is {skip!r}; expected None, as there is no scheme to quantize by")
+    patterns = convert.checked_patterns(convert.DEFAULT_SKIP if skip is None else skip)
+    for option in _UNSUPPORTED_OPTIONS:
+        if transformers_kwargs.pop(option, None) not in (None, False):
+            raise ValueError(f"{option} was given, which ck_bquant's from_pretrained does not support")
+
+    transformers = import_transformers()
+    from ck_bquant.checkpoints import layers, quantizer
+
+    name, options = os.fspath(name_or_folder), transformers_kwargs
+    config = _config(transformers, name, options)
+    builder = layers.Builder(_reader(name, _pop_quantization(config), scheme), inputs)  # type: ignore[arg-type]
+    wants_info = options.pop("output_loading_info", False)
+    model, info = (model_class or _model_class(transformers, config, options)).from_pretrained(
+        name,
+        config=config,
+        quantization_config=quantizer.Request(builder, patterns, options.get("key_mapping")),
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # its own error would not name the tensor
+        **options,
+    )
+    # transformers would leave these at random values.
+    for key, found, expected in sorted(info["mismatched_keys"]):
+        raise ValueError(f"{key} has shape {tuple(found)}; expected {tuple(expected)}")
+    if missing := sorted(info["missing_keys"]):
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise ValueError(f"the checkpoint lacks {', '.join(missing[:5])}{more}")
+    if scheme is not None:
+        convert.quantize_model(model, scheme, a_quant=None if inputs == "checkpoint" else inputs, skip=patterns)
+    make_savable(model)
+    return (model, info) if wants_info else model
+
+
+def _config(transformers: Any, name: str, options: dict[str, Any]) -> Any:
+    """Takes from `options` those that override the config, as transformers does when it reads the config itself."""
+    given = options.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given)
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    overrides = {key: value for key, value in options.items() if key not in (*hub, "dtype", "torch_dtype")}
+    config, unused = transformers.AutoConfig.from_pretrained(
+        given or name, return_unused_kwargs=True, **hub, **overrides
+    )
+    for key in overrides.keys() - unused.keys():
+        del options[key]
+    return config
+
+
+def _pop_quantization(config: Any) -> dict[str, Any] | None:
+    """Without it, transformers leaves the quantized tensors to us."""
+    found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
+    return next((each if isinstance(each, dict) else each.to_dict() for each in found if each), None)
+
+
+def _reader(name: str, quantization: dict[str, Any] | None, scheme: Scheme | None) -> Any:
+    from ck_bquant.checkpoints.readers import reader_for
+    from ck_bquant.checkpoints.readers.dense import Dense
+
+    if quantization is None:
+        if scheme is None:
+            raise ValueError(f"{name} is not quantized, and scheme is None; expected a scheme such as 'int4_g128'")
+        return Dense(scheme)
+    if scheme is not None:
+        method = quantization.get("quant_method")
+        raise ValueError(
+            f"{name} is already quantized ({method}); expected no scheme, as weights are rounded only once"
+        )
+    return reader_for(quantization)
+
+
+def _model_class(transformers: Any, config: Any, options: dict[str, Any]) -> Any:
+    has_own_code = options.get("trust_remote_code") and getattr(config, "auto_map", None)
+    if config.architectures and not has_own_code and hasattr(transformers, config.architectures[0]):
+        return getattr(transformers, config.architectures[0])
+    return transformers.AutoModelForCausalLM

@@ -1,0 +1,27 @@
+"""One reader for each checkpoint format."""
+
+from collections.abc import Callable
+
+from ck_bquant.checkpoints.readers.awq import Awq
+from ck_bquant.checkpoints.readers.base import Config, Reader, require
+from ck_bquant.checkpoints.readers.compressed_tensors import CompressedTensors
+from ck_bquant.checkpoints.readers.fp8 import Fp8
+from ck_bquant.checkpoints.readers.gptq import Gptq
+from ck_bquant.checkpoints.readers.mxfp4 import Mxfp4
+from ck_bquant.checkpoints.readers.quark import Quark
+
+READERS: dict[str, Callable[[Config], Reader]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "mxfp4": Mxfp4,
+    "quark": Quark,
+}
+
+
+def reader_for(config: Config) -> Reader:
+    """The reader for a checkpoint's `quantization_config`."""
+    method = config.get("quant_method")
+    require("the checkpoint's quant_method", method, READERS)
+    return READERS[str(method)](config)

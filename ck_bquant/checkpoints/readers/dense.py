@@ -1,0 +1,35 @@
+"""A checkpoint that is not quantized: each weight is quantized as it is read."""
+
+import torch
+
+from ck_bquant.checkpoints.files import Stored
+from ck_bquant.checkpoints.grids import stacked
+from ck_bquant.checkpoints.readers.base import Reader, Shape, Weight, swapped
+from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS
+from ck_bquant.quantization import quantize
+from ck_bquant.scheme import Scheme
+
+
+class Dense(Reader):
+    def __init__(self, scheme: Scheme) -> None:
+        self.scheme = scheme
+
+    def reads(self, stored: Stored) -> bool:
+        return "weight" in stored
+
+    def loaded_bytes(self, stored: Stored) -> int:
+        # One more bit for each weight covers the scales and zeros of every named scheme.
+        return stored.header("weight").numel() * (ELEMENTS[self.scheme.element].bits + 1) // 8
+
+    def weight(self, stored: Stored, shape: Shape) -> Weight:
+        values = dense_weight(stored, shape)
+        if values.ndim == 2:
+            return Weight(quantize(values, self.scheme))
+        return Weight(stacked([quantize(expert, self.scheme) for expert in values]))
+
+
+def dense_weight(stored: Stored, shape: Shape) -> torch.Tensor:
+    values = stored.take(
+        "weight", (*ACTIVATION_DTYPES, torch.float64), swapped(shape) if stored.is_transposed else shape
+    )
+    return (values.mT if stored.is_transposed else values).to(stored.dtype)

@@ -1,0 +1,113 @@
+"""One quantized matrix in the compressed-tensors format: its config group and its tensors."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ck_bquant.checkpoints.grids import with_block
+from ck_bquant.checkpoints.packed import words_of
+from ck_bquant.checkpoints.readers.compressed_tensors import ELEMENT_OF
+from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS
+from ck_bquant.scheme import E8M0, SCHEMES, Scheme
+from ck_bquant.tensor import QuantTensor
+
+_KIND_OF = {**{element: kind for kind, element in ELEMENT_OF.items()}, "pk_int4": ("int", 4)}
+_MX_FORMATS = {"e2m1": "mxfp4-pack-quantized", "e4m3": "mxfp8-quantized"}
+
+
+class Written(NamedTuple):
+    group: dict[str, Any]
+    """A config group, without its targets."""
+    tensors: dict[str, torch.Tensor]
+
+
+def check_writable(name: str, weight: QuantTensor, a_quant: Scheme | None, input_order: torch.Tensor | None) -> None:
+    """Raises for what the format cannot express."""
+    if input_order is not None:
+        reason = "has act-order (an input_order)"
+    elif weight.element not in _KIND_OF:
+        reason = f"has {weight.element} weights"
+    elif weight.element == "e2m1" and not _is_mx(weight):
+        reason = "has e2m1 weights that are not MXFP4"
+    elif weight.zeros is not None and not weight.zeros.is_meta and int(weight.zeros.max()) > 15:
+        reason = "has a zero point above 15"
+    elif a_quant is not None and a_quant.element not in _KIND_OF:
+        reason = f"has {a_quant.element} activations"
+    elif a_quant is not None and a_quant.block[0] != 1 and a_quant.block != (-1, -1):
+        reason = f"quantizes activations in blocks of {a_quant.block}"
+    elif a_quant is not None and a_quant.scale_rounding != "rceil":
+        reason = f"rounds its activations' scales by {a_quant.scale_rounding!r}"
+    else:
+        return
+    raise ValueError(f"{name} {reason}, which compressed-tensors cannot express; use torch.save(model.state_dict())")
+
+
+def written(weight: QuantTensor, a_quant: Scheme | None, input_scale: torch.Tensor | None) -> Written:
+    """The tensors are on the CPU, and share no memory."""
+    is_mx = _is_mx(weight)
+    weight = weight.plain() if is_mx else with_block(weight, _standard_block(weight))
+    scales = weight.scales.detach()
+    if is_mx:
+        scales = scales.view(torch.uint8)
+    elif scales.dtype not in ACTIVATION_DTYPES:
+        scales = scales.float()
+    format_name, tensors = _codes(weight, is_mx, has_int_inputs=bool(a_quant and a_quant.element == "int8"))
+    tensors["weight_scale"] = scales.reshape(1) if weight.block == (-1, -1) else scales
+    if weight.zeros is not None:
+        tensors["weight_zero_point"] = words_of(weight.zeros.T, 4).T
+
+    inputs = None
+    if a_quant is not None:
+        # A static scale is the same for every block.
+        block = a_quant.block if input_scale is None else (-1, -1)
+        scale_dtype = None if a_quant.scale_dtype == torch.float32 or input_scale is not None else a_quant.scale_dtype
+        inputs = _arguments(a_quant.element, block, a_quant.zero_point, scale_dtype, row="token")
+        inputs["dynamic"] = input_scale is None
+    if input_scale is not None:
+        tensors["input_scale"] = input_scale.reshape(1)
+    weights = _arguments(weight.element, weight.block, weight.zeros is not None, E8M0 if is_mx else None, row="channel")
+    return Written(
+        {"format": format_name, "weights": weights, "input_activations": inputs},
+        {part: tensor.to("cpu", copy=True).contiguous() for part, tensor in tensors.items()},
+    )
+
+
+def _is_mx(weight: QuantTensor) -> bool:
+    return weight.element in _MX_FORMATS and weight.block == SCHEMES["mxfp4"].block and weight.scales.dtype == E8M0
+
+
+def _standard_block(weight: QuantTensor) -> tuple[int, int]:
+    """The format wants groups that divide K, and zeros for each row."""
+    (n, k), (height, width) = weight.shape, weight.block
+    if height == 1 or weight.zeros is not None:
+        return 1, -1 if width == -1 or width > k else math.gcd(width, k)
+    if (height, width) == (-1, -1):
+        return height, width
+    return n if height == -1 else height, k if width == -1 else width
+
+
+def _codes(weight: QuantTensor, is_mx: bool, has_int_inputs: bool) -> tuple[str, dict[str, torch.Tensor]]:
+    data, bits = weight.data.view(torch.uint8), ELEMENTS[weight.element].bits
+    if weight.element == "e2m1":
+        return _MX_FORMATS["e2m1"], {"weight_packed": data}
+    if weight.element == "e4m3":
+        return _MX_FORMATS["e4m3"] if is_mx else "float-quantized", {"weight": data.view(torch.float8_e4m3fn)}
+    if bits == 8 and has_int_inputs:
+        return "int-quantized", {"weight": data.view(torch.int8)}
+    words = words_of(weight.codes() if bits == 4 else data ^ 128, bits)
+    return "pack-quantized", {"weight_packed": words, "weight_shape": torch.tensor(weight.shape)}
+
+
+def _arguments(
+    element: str, block: tuple[int, int], has_zeros: bool, scale_dtype: torch.dtype | None, row: str
+) -> dict[str, Any]:
+    kind, bits = _KIND_OF[element]
+    arguments = {"type": kind, "num_bits": bits, "symmetric": not has_zeros, "dynamic": False}
+    if scale_dtype is not None:
+        arguments["scale_dtype"] = str(torch.uint8 if scale_dtype == E8M0 else scale_dtype)
+    if block[1] == -1:
+        return {**arguments, "strategy": "tensor" if block[0] == -1 else row}
+    if block[0] == 1:
+        return {**arguments, "strategy": "group", "group_size": block[1]}
+    return {**arguments, "strategy": "block", "block_structure": list(block)}

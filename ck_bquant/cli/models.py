@@ -1,0 +1,47 @@
+"""Loading a transformers model, for the commands that take one."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from ck_bquant.checkpoints.pretrained import from_pretrained
+from ck_bquant.cli.common import describe_device, megabytes, stderr
+from ck_bquant.nn import QuantExperts, QuantLinear
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A model's Hugging Face name, or its folder.")]
+AQuantOption = Annotated[
+    str, typer.Option("--a-quant", help="How to quantize activations: a scheme, none, or checkpoint for as MODEL says.")
+]
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Errors name the model, and warnings are plain lines."""
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise ValueError(f"cannot load the model {name!r}: {error}") from error
+    for warning in caught:
+        stderr.print(f"warning: {warning.message}", style="yellow")
+
+
+def load(name: str, scheme: str | None, a_quant: str, device: torch.device, **options: Any) -> Any:
+    """Loads straight to `device`, which so never holds the dense model."""
+    with loading(name):
+        model = from_pretrained(
+            name,
+            scheme=scheme,
+            a_quant=None if a_quant == "none" else a_quant,
+            device_map=None if device.type == "cpu" else device,
+            trust_remote_code=False,
+            **options,
+        )
+    count = sum(isinstance(module, QuantLinear | QuantExperts) for module in model.modules())
+    size = megabytes(model.get_memory_footprint())
+    stderr.print(f"{count} quantized layers; the model takes {size} on {describe_device(device)}", style="dim")
+    return model

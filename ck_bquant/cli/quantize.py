@@ -1,0 +1,77 @@
+"""ck-bquant quantize."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from ck_bquant.checkpoints import import_transformers
+from ck_bquant.cli.common import DeviceOption, SchemeOption, console, device_named, dtype_named, megabytes
+from ck_bquant.cli.models import ModelArgument, load
+from ck_bquant.quantization import quantize as quantize_tensor
+from ck_bquant.validation import optional_scheme
+
+# What a tokenizer or a processor is made of, and the terms that go with the weights.
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "LICENSE",
+)
+
+
+def quantize(
+    model: ModelArgument,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write: a new or empty folder.")],
+    scheme: SchemeOption = "int4_g128",
+    a_quant: Annotated[str, typer.Option(help="How the checkpoint asks for activations to be quantized.")] = "none",
+    skip: Annotated[
+        list[str] | None, typer.Option(help="A layer to leave dense, in place of lm_head. Repeatable.")
+    ] = None,
+    dtype: Annotated[
+        str, typer.Option(help="The dtype of what stays dense: bf16, fp16, fp32, or auto to keep it.")
+    ] = "auto",
+    device: DeviceOption = "auto",
+) -> None:
+    """Quantize a model, and save it with its tokenizer as a compressed-tensors checkpoint."""
+    place, dense_dtype = device_named(device), "auto" if dtype == "auto" else dtype_named(dtype)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ValueError(f"{out} is in use; expected --out to be a new or empty folder")
+    transformers = import_transformers()
+    _check_schemes(scheme, a_quant)
+    network = load(model, scheme, a_quant, place, skip=skip, dtype=dense_dtype)
+
+    out.mkdir(parents=True, exist_ok=True)
+    # A run that fails while it writes leaves no half of a checkpoint behind.
+    with tempfile.TemporaryDirectory(dir=out, prefix=".unfinished") as draft:
+        network.save_pretrained(draft, max_shard_size="5GB")
+        for name in _COMPANIONS:
+            if source := transformers.utils.cached_file(model, name, _raise_exceptions_for_missing_entries=False):
+                shutil.copyfile(source, Path(draft, name))
+        for file in Path(draft).iterdir():
+            file.rename(out / file.name)
+    console.print(f"Wrote {megabytes(sum(file.stat().st_size for file in out.iterdir()))} to {out}", soft_wrap=True)
+
+
+def _check_schemes(scheme: str, a_quant: str) -> None:
+    """Refuses what cannot be saved before the model is fetched."""
+    from ck_bquant.checkpoints.writer import check_writable
+
+    inputs = optional_scheme("a_quant", None if a_quant == "none" else a_quant)
+    check_writable("The model", quantize_tensor(torch.zeros(1, 1), scheme), inputs, None)
