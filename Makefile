@@ -15,13 +15,21 @@ CHECK_GROUPS := --group test --group lint $(if $(HAS_GPU),,--group nvrtc)
 NATIVE_SOURCES := CMakeLists.txt $(shell find include python -type f)
 CPP_FILES := $(shell find include python tests benchmarks -name '*.hpp' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test lint format install clean
+.PHONY: demo test check-amd lint format install clean
 
 demo: install
 	$(BIN)/ck-bquant demo
 
 test: lint
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# A ROCm build of torch is not on PyPI, so this one installs into the active environment, which must have it.
+check-amd:
+	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.version.hip and torch.cuda.is_available() else "expected a ROCm build of torch that sees a GPU")'
+	$(PYTHON) -m pip install --quiet 'pip>=25.1'
+	$(PYTHON) -m pip install --quiet --group build --group test
+	$(PYTHON) -m pip install --quiet --no-build-isolation --editable .
+	$(PYTHON) -m pytest -m gpu $(PYTEST_ARGS)
 
 lint: $(VENV)/.checkers install
 	$(BIN)/ruff check .

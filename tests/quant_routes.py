@@ -9,6 +9,8 @@ import pytest
 import torch
 import wave_model
 
+from ck_bquant.gpu.target import Target
+
 NUMPY_TYPES = {
     "e4m3": ml_dtypes.float8_e4m3fn,
     "e5m2": ml_dtypes.float8_e5m2,
@@ -26,8 +28,9 @@ without_model = pytest.mark.parametrize("machine", ["cpu", GPU])
 
 @contextlib.contextmanager
 def running_on(machine):
-    """Gives the device to put tensors on."""
-    with wave_model.quantizing_cpu_tensors() if machine == "model" else contextlib.nullcontext():
+    """Gives the device to put tensors on. `machine` may also name an architecture for the wave model."""
+    model = None if machine in ("cpu", "gpu") else Target.named("sm_80" if machine == "model" else machine)
+    with wave_model.quantizing_cpu_tensors(wave_model.WaveModel(model)) if model else contextlib.nullcontext():
         yield torch.device("cuda" if machine == "gpu" else "cpu")
 
 

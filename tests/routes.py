@@ -25,7 +25,7 @@ class Route:
 
     @property
     def is_model(self):
-        return self.machine.startswith("sm_")
+        return self.machine.startswith(("sm_", "gfx"))
 
     @property
     def pipeline(self):
@@ -38,6 +38,8 @@ class Route:
     def opened(self):
         if self.is_model:
             return wave_model.serving_cpu_tensors(self.machine, multiprocessors=MODEL_MULTIPROCESSORS)
+        if self.machine == "gpu" and self.pipeline in ("decode", "hopper") and torch.version.hip:
+            pytest.skip("the GPU is AMD's")
         if self.machine == "gpu" and self.pipeline == "hopper" and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("the GPU is not an sm_90")
         return contextlib.nullcontext()
@@ -55,6 +57,7 @@ CPU = Route("cpu")
 PORTABLE, DECODE, HOPPER = map(routes_of, ("portable", "decode", "hopper"))
 ROUTES = [CPU, *PORTABLE, *DECODE, *HOPPER]
 PLANNED = [CPU, Route("sm_80"), Route("sm_90a"), Route("gpu")]
+AMD = [Route("gfx942"), Route("gfx950")]
 GPU_PIPELINES = [route for route in ROUTES if route.machine == "gpu"]
 
 

@@ -122,6 +122,6 @@ def test_the_last_expert_of_a_stack_beyond_2_gib():
     w = ck.QuantTensor(codes, torch.ones(257, 16, 32, device="cuda"), element="e4m3", block=(128, 128))
     offsets = torch.tensor([0] * 256 + [1], dtype=torch.int32, device="cuda")
     x = torch.ones(1, 4096, dtype=torch.bfloat16, device="cuda")
-    for config in ("portable", "decode", None):
+    for config in ("portable", None) if torch.version.hip else ("portable", "decode", None):
         assert (ck.grouped_gemm(x, w.mT, offsets, config=config) == 8192).all()
     assert (ck.grouped_gemm(x, w.mT, offsets, a_quant="fp8_g128") == 8192).all()

@@ -26,6 +26,9 @@ COMMON_FLAGS = ("-std=c++20", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing
 RUNTIME_FLAGS = ("-O2", "-fno-semantic-interposition", "-U_FORTIFY_SOURCE")
 # A GPU faults on a misaligned access, which the host would let pass.
 INSTANCE_FLAGS = ("-Og", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
+CDNA_GENERATIONS = {"gfx942": 3, "gfx950": 4}
+# Of the runtime's files, each vendor's matrix instructions are left out of the other's.
+NVIDIA_ONLY, AMD_ONLY = ("matrices.cpp", "arithmetic.cpp"), ("cdna_isa.cpp",)
 
 
 class KernelError(RuntimeError):
@@ -47,7 +50,7 @@ class WaveModel:
         return self._target
 
     def bind(self, launch, device):
-        return functools.partial(run, launch)
+        return functools.partial(run, launch, cdna=CDNA_GENERATIONS.get(self._target.arch))
 
 
 @contextlib.contextmanager
@@ -77,14 +80,14 @@ def quantizing_cpu_tensors(machine=None):
         yield
 
 
-def run(launch, *pointers):
+def run(launch, *pointers, cdna=None):
     arguments = bytearray(launch.arguments)
     for offset, pointer in zip(launch.pointer_offsets, pointers, strict=True):
         struct.pack_into("Q", arguments, offset, pointer)
     for tensor_map in launch.maps:
         encode_map(tensor_map, pointers[tensor_map.pointer], arguments)
     grid = Grid(launch.blocks, launch.threads, launch.cluster, launch.shared_bytes, len(arguments), bytes(arguments))
-    if message := load_kernel(launch.instance.name, launch.instance.source)(grid):
+    if message := load_kernel(launch.instance.name, launch.instance.source, cdna)(grid):
         raise KernelError(f"{launch.instance.name}: {message.decode()}")
 
 
@@ -113,17 +116,20 @@ def encode_map(tensor_map, base, arguments):
 
 
 @functools.cache
-def load_kernel(name, source):
+def load_kernel(name, source, cdna):
+    options = (*INSTANCE_FLAGS, *[f"-DCK_CDNA={cdna}"] * bool(cdna), runtime_library(is_amd=bool(cdna)))
     # PyDLL keeps the interpreter lock, which guards the model's one machine.
-    library = ctypes.PyDLL(build(source, (*INSTANCE_FLAGS, runtime_library()), headers_digest()))
+    library = ctypes.PyDLL(build(source, options, headers_digest()))
     entry = library[name]
     entry.argtypes, entry.restype = [ctypes.POINTER(Grid)], ctypes.c_char_p
     return entry
 
 
 @functools.cache
-def runtime_library():
-    source = "".join(f'#include "{path.relative_to(INCLUDE)}"\n' for path in sorted(MODEL.glob("*.cpp")))
+def runtime_library(*, is_amd):
+    """One serves both generations of CDNA: what differs between them is compiled into the instance."""
+    files = [path for path in sorted(MODEL.glob("*.cpp")) if path.name not in (NVIDIA_ONLY if is_amd else AMD_ONLY)]
+    source = "#define CK_CDNA 4\n" * is_amd + "".join(f'#include "{path.relative_to(INCLUDE)}"\n' for path in files)
     inputs = [*MODEL.iterdir(), INCLUDE / "ck_bquant/core.hpp", INCLUDE / "ck_bquant/numeric/types.hpp"]
     return build(source, RUNTIME_FLAGS, digest_of_files(inputs))
 

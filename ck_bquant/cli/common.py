@@ -50,8 +50,8 @@ def dtype_named(name: str) -> torch.dtype:
 
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
+        gpu = torch.cuda.get_device_properties(device)
+        return f"{gpu.name} ({gpu.gcnArchName if torch.version.hip else f'sm_{gpu.major}{gpu.minor}'})"
     return f"CPU, {torch.get_num_threads()} thread(s)"
 
 

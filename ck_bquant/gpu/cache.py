@@ -9,17 +9,20 @@ import functools
 import hashlib
 from pathlib import Path
 
+import torch
+
 from ck_bquant.files import cache_folder, write_atomically
-from ck_bquant.gpu import compiler
+from ck_bquant.gpu import compiler, hip_clang, nvrtc
 from ck_bquant.gpu.launch import Instance
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def entry_path(instance: Instance, arch: str) -> Path:
-    inputs = (instance.source, _headers_digest(), *compiler.OPTIONS, arch, compiler.compiler_version())
+    tool = compiler.compiler_for(arch)
+    inputs = (instance.source, _headers_digest(), *tool.OPTIONS, arch, tool.version())
     key = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:24]
-    return cache_folder() / "kernels" / arch / f"{instance.name}-{key}.cubin"
+    return cache_folder() / "kernels" / arch / f"{instance.name}-{key}{tool.SUFFIX}"
 
 
 def code_object(instance: Instance, arch: str) -> bytes:
@@ -38,7 +41,7 @@ def code_object(instance: Instance, arch: str) -> bytes:
 
 def describe_installation() -> dict[str, str]:
     try:
-        version = compiler.compiler_version()
+        version = (hip_clang if torch.version.hip else nvrtc).version()
     except RuntimeError as error:
         version = f"none ({str(error).splitlines()[0]})"
     return {"GPU compiler": version, "kernel cache": str(cache_folder())}

@@ -1,63 +1,42 @@
-"""Compiles instances with NVRTC, which needs neither a CUDA toolkit nor a GPU."""
+"""Compiles instances, with the compiler of each architecture's maker."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
+from ck_bquant.gpu import hip_clang, nvrtc
 from ck_bquant.gpu.launch import Instance
+from ck_bquant.gpu.target import AMD_ARCHS
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the headers inside the package; a checkout has them beside it.
 INCLUDE = _PACKAGE / "include" if (_PACKAGE / "include").is_dir() else _PACKAGE.parent / "include"
-OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
+
+
+class Compiler(Protocol):
+    """A module. Its functions raise RuntimeError if the compiler is missing, or fails."""
+
+    @property
+    def OPTIONS(self) -> tuple[str, ...]: ...  # noqa: N802
+
+    @property
+    def SUFFIX(self) -> str: ...  # noqa: N802
+
+    def version(self) -> str: ...
+
+    def build(self, instance: Instance, arch: str, include: Path) -> tuple[bytes, str]: ...
 
 
 @dataclass(frozen=True)
 class Compiled:
     code: bytes
     log: str
-    """With the assembler's report of registers and spills."""
+    """With the compiler's report of registers and spills."""
+
+
+def compiler_for(arch: str) -> Compiler:
+    return hip_clang if arch in AMD_ARCHS else nvrtc
 
 
 def compile_instance(instance: Instance, arch: str) -> Compiled:
-    nvrtc = _nvrtc()
-    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={arch}", f"--include-path={INCLUDE}")]
-    program = _checked(nvrtc.nvrtcCreateProgram(instance.source.encode(), b"instance.cu", 0, [], []))
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
-        if status:
-            raise RuntimeError(f"NVRTC could not compile {instance.name} for {arch}:\n{log}")
-        return Compiled(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-@functools.cache
-def compiler_version() -> str:
-    _, major, minor = _nvrtc().nvrtcVersion()
-    return f"NVRTC {major}.{minor}"
-
-
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-    except ImportError as error:
-        raise RuntimeError(
-            "GPU kernels need cuda-bindings and nvidia-cuda-nvrtc, which come with PyTorch's CUDA wheels"
-        ) from error
-    return nvrtc
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if status:
-        raise RuntimeError(f"NVRTC failed with {status!r}")
-    return values[0] if values else None
-
-
-def _read(program: Any, get_size: Any, get_bytes: Any) -> bytes:
-    buffer = bytearray(_checked(get_size(program)))
-    _checked(get_bytes(program, buffer))
-    return bytes(buffer)
+    return Compiled(*compiler_for(arch).build(instance, arch, INCLUDE))

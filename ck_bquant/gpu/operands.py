@@ -149,14 +149,20 @@ def _byte_matrix(shape: tuple[int, ...], strides: tuple[int, ...], item: int, al
 
 
 def _a_layout(problem: Problem) -> Layout:
+    if isinstance(problem.a, Quantized) and problem.a.element.bits == 4:
+        return _packed_layout(problem.a, -1)
     row_stride, k_stride = problem.a_data.strides
     return Layout.across_k if row_stride == 1 and k_stride != 1 and problem.m > 1 else Layout.along_k
 
 
 def _b_layout(b: Quantized) -> Layout:
-    if b.shuffle:
-        return Layout.shuffled if b.packed_axis == -2 else Layout.shuffled_across
-    if b.element.bits == 4:
-        return Layout.along_k if b.packed_axis == -2 else Layout.across_k
+    if b.shuffle or b.element.bits == 4:
+        return _packed_layout(b, -2)
     k_stride, n_stride = b.data.strides[-2:]
     return Layout.across_k if n_stride == 1 and k_stride != 1 else Layout.along_k
+
+
+def _packed_layout(operand: Quantized, k_axis: int) -> Layout:
+    if operand.shuffle:
+        return Layout.shuffled if operand.packed_axis == k_axis else Layout.shuffled_across
+    return Layout.along_k if operand.packed_axis == k_axis else Layout.across_k

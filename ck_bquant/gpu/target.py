@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 WAVE_SIZE = 32
+"""On NVIDIA's GPUs."""
+AMD_ARCHS = ("gfx942", "gfx950")
 _RESERVED_SHARED_BYTES = 1024
-"""What the driver keeps of a multiprocessor's shared memory for each block."""
+"""What NVIDIA's driver keeps of a multiprocessor's shared memory for each block."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,39 @@ class Target:
 
     @property
     def has_dependent_launch(self) -> bool:
-        return int(self.arch.removeprefix("sm_").removesuffix("a")) >= 90
+        return self._capability >= 90
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch in AMD_ARCHS
+
+    @property
+    def wave_size(self) -> int:
+        return 64 if self.is_amd else WAVE_SIZE
+
+    @property
+    def fp8_elements(self) -> tuple[str, ...]:
+        """Those that its FP8 matrix instructions can take with no change of value."""
+        if self.arch == "gfx942":
+            # e4m3fnuz holds half of every e4m3 value, but e5m2fnuz has no infinity.
+            return ("e4m3fnuz", "e5m2fnuz", "e4m3")
+        return ("e4m3", "e5m2") if self.is_amd or self._capability >= 89 else ()
+
+    @property
+    def has_scaled_mfma(self) -> bool:
+        return self.arch == "gfx950"
+
+    @property
+    def most_threads(self) -> int:
+        """In one launch."""
+        return 2**32 - 1 if self.is_amd else 2**41
+
+    @property
+    def _capability(self) -> int:
+        return 0 if self.is_amd else int(self.arch.removeprefix("sm_").removesuffix("a"))
 
     def shared_bytes_per_block(self, blocks_per_sm: int) -> int:
-        return self.shared_bytes // blocks_per_sm - _RESERVED_SHARED_BYTES
+        return self.shared_bytes // blocks_per_sm - (0 if self.is_amd else _RESERVED_SHARED_BYTES)
 
 
 _TYPICAL = {
@@ -43,4 +74,6 @@ _TYPICAL = {
     "sm_90a": (132, 228 * 1024),
     "sm_100": (148, 228 * 1024),
     "sm_120": (170, 100 * 1024),
+    "gfx942": (304, 64 * 1024),
+    "gfx950": (256, 160 * 1024),
 }

@@ -1,15 +1,22 @@
 // The little of a standard library that the templates need: run-time compilers come with no headers.
 #pragma once
 
-#if defined(__CUDACC__)
+#if defined(__HIP__)
+#define CK_DEVICE __attribute__((device, always_inline)) inline
+#define CK_HOST_DEVICE __attribute__((host, device, always_inline)) inline
+#elif defined(__CUDACC__)
 #define CK_DEVICE __device__ __forceinline__
 #define CK_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define CK_DEVICE inline
+#define CK_HOST_DEVICE inline
+#endif
+
+#if defined(__HIP__) || defined(__CUDACC__)
 #define CK_UNROLL _Pragma("unroll")
 #define CK_PRAGMA(text) _Pragma(#text)
 #define CK_UNROLL_BY(count) CK_PRAGMA(unroll count)
 #else
-#define CK_DEVICE inline
-#define CK_HOST_DEVICE inline
 #define CK_UNROLL
 #define CK_UNROLL_BY(count)
 #endif

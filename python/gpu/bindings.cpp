@@ -1,39 +1,77 @@
 // Loads compiled kernels and launches them. Python has decided everything else.
+//
+// This is written in CUDA's names. For ROCm, the build passes it through hipify.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <cstring>
 #include <vector>
 
-#include "driver.hpp"
-#include "tensor_map.hpp"
+#if defined(__HIP_PLATFORM_AMD__)
+#include "hip.hpp"
+#else
+#include "hopper.hpp"
+#endif
 
 namespace py = pybind11;
 
 namespace ck_bquant {
 namespace {
 
-using driver::api;
+// Lets a call run on its tensors' device, whichever device the thread has chosen.
+class DeviceScope {
+ public:
+  explicit DeviceScope(driver::Device device) : device(device) {
+    driver::get_device()(&previous);
+    if (previous != device) driver::set_device()(device);
+  }
+  ~DeviceScope() {
+    if (previous != device) (void)driver::set_device().status_of(previous);
+  }
+  DeviceScope(const DeviceScope&) = delete;
+
+ private:
+  driver::Device device, previous;
+};
+
+// Lets a kernel load while a graph is being captured.
+class RelaxedCaptureScope {
+ public:
+  RelaxedCaptureScope() { driver::exchange_capture_mode()(&mode); }
+  ~RelaxedCaptureScope() { (void)driver::exchange_capture_mode().status_of(&mode); }
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
+
+ private:
+  std::remove_const_t<decltype(driver::relaxed_capture_mode)> mode = driver::relaxed_capture_mode;
+};
 
 // Never unloaded: a captured graph may outlive every Python reference to it.
 struct Kernel {
-  driver::Handle context, function;
+  driver::Device device;
+  CUfunction function;
 
-  Kernel(const std::string& code, const std::string& name, int device_index, int max_shared_bytes) {
-    int device;
-    api().get_device(&device, device_index);
-    api().retain_primary_context(&context, device);
-    const driver::ContextScope on_device(context);
-    const driver::RelaxedCaptureScope relaxed;
-    driver::Handle module;
-    api().load_module(&module, code.data());
-    api().get_function(&function, module, name.c_str());
-    api().set_function_attribute(function, driver::max_dynamic_shared_bytes_attribute, max_shared_bytes);
+  Kernel(const std::string& code, const std::string& name, int device_index, int max_shared_bytes)
+      : device(driver::device_at(device_index)) {
+    const DeviceScope on_device(device);
+    const RelaxedCaptureScope relaxed;
+    // No documentation of HIP's says that it is done with the image once the module has loaded.
+    const auto* image = new std::string(code);
+    CUmodule module;
+    CK_DRIVER(cuModuleLoadData)(&module, image->data());
+    CK_DRIVER(cuModuleGetFunction)(&function, module, name.c_str());
+    driver::allow_shared_bytes(function, max_shared_bytes);
   }
 };
 
-using MapFields = std::tuple<int, int, int, decltype(TensorMapRecipe::shape), decltype(TensorMapRecipe::pitches),
-                             decltype(TensorMapRecipe::box), int>;
+#if defined(__HIP_PLATFORM_AMD__)
+using MapFields = py::tuple;
+
+struct HopperLaunch {
+  HopperLaunch(unsigned cluster, bool dependent, const std::vector<MapFields>& maps) {
+    if (cluster > 1 || dependent || !maps.empty()) throw std::invalid_argument("this launch needs an NVIDIA GPU");
+  }
+};
+#endif
 
 // The fields of Launch in ck_bquant/gpu/launch.py.
 class Launch {
@@ -42,48 +80,48 @@ class Launch {
          bool dependent, std::string arguments, std::vector<int> pointer_offsets,
          const std::vector<MapFields>& map_fields)
       : kernel(kernel),
-        config{{blocks, 1, 1}, {threads, 1, 1}, shared_bytes, nullptr, nullptr, 0},
+        blocks(blocks),
+        threads(threads),
+        shared_bytes(shared_bytes),
         arguments(std::move(arguments)),
-        pointer_offsets(std::move(pointer_offsets)) {
+        pointer_offsets(std::move(pointer_offsets)),
+        hopper(cluster, dependent, map_fields) {
     if (this->arguments.size() > max_argument_bytes) throw std::length_error("the kernel's arguments are too long");
-    if (cluster > 1) attributes.push_back({driver::LaunchAttribute::cluster_dimension, {cluster, 1, 1}});
-    if (dependent) attributes.push_back({driver::LaunchAttribute::programmatic_stream_serialization, {1}});
-    for (const auto& fields : map_fields) maps.push_back(std::make_from_tuple<TensorMapRecipe>(fields));
   }
 
-  void start(std::uintptr_t stream, const std::vector<std::uintptr_t>& pointers) {
-    const driver::ContextScope on_device(kernel.context);
+  void start(std::uintptr_t stream_address, const std::vector<std::uintptr_t>& pointers) const {
+    const DeviceScope on_device(kernel.device);
     alignas(64) char filled[max_argument_bytes];
     std::memcpy(filled, arguments.data(), arguments.size());
     for (std::size_t i = 0; i < pointer_offsets.size(); ++i) {
       std::memcpy(filled + pointer_offsets[i], &pointers.at(i), sizeof(void*));
     }
-    for (const auto& map : maps) map.encode(filled + map.offset, reinterpret_cast<void*>(pointers.at(map.pointer)));
-
-    driver::LaunchConfig launch = config;
-    launch.stream = reinterpret_cast<driver::Handle>(stream);
-    launch.attributes = attributes.data();
-    launch.attribute_count = attributes.size();
+    const auto stream = reinterpret_cast<CUstream>(stream_address);
+#if !defined(__HIP_PLATFORM_AMD__)
+    if (hopper.is_needed())
+      return hopper.start(kernel.function, blocks, threads, shared_bytes, stream, filled, pointers);
+#endif
     void* parameters[] = {filled};
-    api().launch(&launch, kernel.function, parameters, nullptr);
+    CK_DRIVER(cuLaunchKernel)(kernel.function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, nullptr);
   }
 
  private:
   static constexpr std::size_t max_argument_bytes = 2048;
   Kernel kernel;
-  driver::LaunchConfig config;
+  unsigned blocks, threads, shared_bytes;
   std::string arguments;
   std::vector<int> pointer_offsets;
-  std::vector<driver::LaunchAttribute> attributes;
-  std::vector<TensorMapRecipe> maps;
+  HopperLaunch hopper;
 };
 
 }  // namespace
 
 void bind_gpu(py::module_ module) {
   using namespace py::literals;
-  py::class_<Kernel>(module, "Kernel").def(py::init<const std::string&, const std::string&, int, int>());
-  py::class_<Launch>(module, "Launch")
+  // Local, as one process may load both variants.
+  py::class_<Kernel>(module, "Kernel", py::module_local())
+      .def(py::init<const std::string&, const std::string&, int, int>());
+  py::class_<Launch>(module, "Launch", py::module_local())
       .def(py::init<const Kernel&, unsigned, unsigned, unsigned, unsigned, bool, std::string, std::vector<int>,
                     const std::vector<MapFields>&>(),
            "kernel"_a, "blocks"_a, "threads"_a, "cluster"_a, "shared_bytes"_a, "dependent"_a, "arguments"_a,
@@ -92,3 +130,7 @@ void bind_gpu(py::module_ module) {
 }
 
 }  // namespace ck_bquant
+
+#if defined(__HIP_PLATFORM_AMD__)
+PYBIND11_MODULE(_hip, module) { ck_bquant::bind_gpu(module); }
+#endif

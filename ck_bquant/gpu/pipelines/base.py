@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -102,9 +102,9 @@ class Pipeline(ABC):
 
     @property
     def threads(self) -> int:
-        return self.config.waves * WAVE_SIZE
+        return self.config.waves * self.target.wave_size
 
-    def policy_fields(self) -> dict[str, int]:
+    def policy_fields(self) -> Mapping[str, int | str]:
         """Those beyond the config's, in the order in which Policy declares them."""
         return {}
 

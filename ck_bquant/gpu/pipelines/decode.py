@@ -41,6 +41,7 @@ class Decode(Pipeline):
     def needs(problem: Problem, target: Target) -> list[Rule]:
         narrowest_bits = min(8 * problem.a_data.dtype.itemsize, 16 if problem.b.shuffle else problem.b.element.bits)
         return [
+            (not target.is_amd, "an NVIDIA GPU"),
             *tuned_needs(problem),
             (KernelProblem.of(problem).b_layout is not Layout.across_k, "B contiguous along K, or preshuffled"),
             (problem.k * narrowest_bits % (8 * ALIGNMENT) == 0, "K to fill whole 16-byte chunks"),

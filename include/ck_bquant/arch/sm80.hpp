@@ -13,6 +13,7 @@
 namespace ck_bquant::arch {
 
 inline constexpr int wave_size = 32;
+inline constexpr bool computes_in_fnuz = false;
 
 CK_DEVICE int thread_index() { return threadIdx.x; }
 CK_DEVICE int lane_index() { return threadIdx.x % wave_size; }
@@ -99,17 +100,23 @@ CK_DEVICE Vector<u32, 4> load_matrices(const void* row) {
   return r;
 }
 
-// d += a x b over 16 x 8 outputs and 32 bytes of K. fp32 operands are read as tf32.
-template <class T>
+// d += a x b over 16 x 8 outputs and 32 bytes of K. fp32 operands are read as tf32. FP8 needs sm89, and only there
+// may b have a type U of its own.
+template <class T, class U = T>
 CK_DEVICE void mma(Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
-#define CK_MMA(shape, type)                                                  \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+#define CK_MMA(A, B, shape, types)                                           \
+  if constexpr (is_same<T, A> && is_same<U, B>)                              \
+  asm("mma.sync.aligned." shape ".row.col.f32." types                        \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (is_same<T, bf16>) CK_MMA("m16n8k16", "bf16");
-  if constexpr (is_same<T, fp16>) CK_MMA("m16n8k16", "f16");
-  if constexpr (is_same<T, fp32>) CK_MMA("m16n8k8", "tf32");
+  CK_MMA(bf16, bf16, "m16n8k16", "bf16.bf16");
+  CK_MMA(fp16, fp16, "m16n8k16", "f16.f16");
+  CK_MMA(fp32, fp32, "m16n8k8", "tf32.tf32");
+  CK_MMA(e4m3, e4m3, "m16n8k32", "e4m3.e4m3");
+  CK_MMA(e4m3, e5m2, "m16n8k32", "e4m3.e5m2");
+  CK_MMA(e5m2, e4m3, "m16n8k32", "e5m2.e4m3");
+  CK_MMA(e5m2, e5m2, "m16n8k32", "e5m2.e5m2");
 #undef CK_MMA
 }
 

@@ -44,24 +44,34 @@ class ActivationEpilogue {
   // Writes the `fragment`-th eight tokens of the tile.
   CK_DEVICE void store(const GemmArgs& args, const Work& work, int fragment, const SumFragment& first,
                        const SumFragment& second) const {
-    static_assert(is_same<OutQuant, void>, "a block of outputs spans waves, so it is quantized from shared memory");
     const int tokens = min(work.m_end - work.m, policy.tile.m);
     CK_UNROLL
     for (int token = 0; token < 2; ++token) {
       const int row = fragment * fragment_tokens + 2 * index_in_quad() + token;
       if (row >= tokens || n >= work.n_end) continue;
-      const Values values = finish(first, second, token);
-      Out* place = args.out.at<Out>(work.m + row, n / rows_per_column);
-      if constexpr (Problem::layouts.aligned_out_rows || rows_per_column == 2) {
-        view_as<Values>(place) = values;
-      } else {
-        place[0] = values[0];
-        if (n + 1 < work.n_end) place[args.out.column_stride] = values[1];
-      }
+      write(args, work, row, finish(first, second, token));
     }
   }
 
+  // Writes the `row`-th token of the tile, from its sums for the two rows of each half, however a wave holds them.
+  CK_DEVICE void store_token(const GemmArgs& args, const Work& work, int row, Vector<float, 2> first,
+                             Vector<float, 2> second) const {
+    if (row >= min(work.m_end - work.m, policy.tile.m) || n >= work.n_end) return;
+    write(args, work, row, finish({first[0], 0, first[1], 0}, {second[0], 0, second[1], 0}, 0));
+  }
+
  private:
+  CK_DEVICE void write(const GemmArgs& args, const Work& work, int row, const Values values) const {
+    static_assert(is_same<OutQuant, void>, "a block of outputs spans waves, so it is quantized from shared memory");
+    Out* place = args.out.at<Out>(work.m + row, n / rows_per_column);
+    if constexpr (Problem::layouts.aligned_out_rows || rows_per_column == 2) {
+      view_as<Values>(place) = values;
+    } else {
+      place[0] = values[0];
+      if (n + 1 < work.n_end) place[args.out.column_stride] = values[1];
+    }
+  }
+
   int n;
   typename Problem::Bias bias[halves][2];
 };

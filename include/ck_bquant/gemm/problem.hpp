@@ -52,6 +52,9 @@ struct TileShape {
   int m, n, k;
 };
 
+// What the portable pipeline's matrix instruction reads; see gemm/portable/products.hpp.
+enum class Product { scaled_weights, wide_codes, fp8_codes, mx };
+
 struct Policy {
   TileShape tile;
   int waves;                // that multiply; a pipeline may add more that only load
@@ -61,6 +64,7 @@ struct Policy {
   int blocks_per_sm = 1;    // bounds the registers
   bool staged_out = false;  // out leaves through shared memory
   int loader_registers = 0, multiplier_registers = 0;  // of each thread, where the two trade them; else 0
+  Product product = Product::scaled_weights;
 };
 
 // From one group's matrix to the next, in elements.

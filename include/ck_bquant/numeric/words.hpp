@@ -62,7 +62,7 @@ template <class Element>
 CK_DEVICE u32 encode_pair(float first, float second) {
   if constexpr (is_same<Element, e2m1>) {
     return nearest_e2m1(first) | nearest_e2m1(second) << 4;
-  } else if constexpr (Element::specials == Specials::fnuz) {
+  } else if constexpr (Element::specials == Specials::fnuz && !arch::computes_in_fnuz) {
     return from_float<Element>(first).code | from_float<Element>(second).code << 8;
   } else {
     return arch::pack_fp8_pair<Element>(first, second);

@@ -4,6 +4,7 @@
 // aligned, eight otherwise. fetch() only starts the loads, so the caller can multiply the previous tile meanwhile.
 #pragma once
 
+#include "ck_bquant/numeric/flavours.hpp"
 #include "ck_bquant/tile/quantized.hpp"
 #include "ck_bquant/tile/shared_tile.hpp"
 #include "ck_bquant/tile/shuffle.hpp"
@@ -109,13 +110,17 @@ struct QuantizedRun {
   }
 
   CK_DEVICE float operator[](int element) const {
-    const auto block = scales[scale_holder(element)].widened();
+    return unscaled(element) * scales[scale_holder(element)].widened().scale;
+  }
+
+  CK_DEVICE float unscaled(int element) const {
     if constexpr (Element::bits == 8) {
-      return widen(Element{bytes[element]}) * block.scale;
+      return widen(Element{bytes[element]});
     } else {
       const bool is_high = (element % 2 == 1) != (Element::high_nibble_first && !Geometry::is_shuffled);
       const u8 code = bytes[element / 2] >> (is_high ? 4 : 0) & 15;
-      return (Element::is_integer ? float(int(code) - int(block.zero)) : widen(Element{code})) * block.scale;
+      const int zero = scales[scale_holder(element)].widened().zero;
+      return Element::is_integer ? float(int(code) - zero) : widen(Element{code});
     }
   }
 
@@ -127,11 +132,34 @@ struct QuantizedRun {
   }
 };
 
-// `Run` is DenseRun or QuantizedRun of `Operand`; `T` is the type that the matrix instruction reads.
+// The same without the scales, which makes the values exact in 16 bits.
+template <class B, class Geometry>
+struct CodeRun : QuantizedRun<B, Geometry> {
+  static constexpr bool is_unscaled = true;
+
+  CK_DEVICE float operator[](int element) const { return this->unscaled(element); }
+};
+
+// Four-bit codes past the end of K need not stand for zero, and one operand of a product must be zero there.
+template <class A, class Geometry>
+struct ZeroPaddedCodeRun : CodeRun<A, Geometry> {
+  int k_left;
+
+  CK_DEVICE void fetch(Coordinate at, Coordinate size, const auto&... views) {
+    QuantizedRun<A, Geometry>::fetch(at, size, views...);
+    k_left = size.k - at.k;
+  }
+  CK_DEVICE float operator[](int element) const {
+    return A::Element::bits == 8 || Geometry::offset(element).k < k_left ? this->unscaled(element) : 0;
+  }
+};
+
+// `Run` is one of the runs above, of `Operand`; `T` is the type that the matrix instruction reads.
 template <template <class, class> class Run, class Operand, Layout layout, class T, int rows, int k, int threads>
 class StridedLoader {
  public:
   using Tile = SharedTile<rows, k * sizeof(T)>;
+  static constexpr int bytes = Tile::bytes;
 
   template <class... Views>
   CK_DEVICE void fetch(Coordinate first, Coordinate size, const Views&... views) {
@@ -140,14 +168,8 @@ class StridedLoader {
 
   CK_DEVICE void store(u8* tile) const {
     for_each_run([&](int i, Coordinate at) {
-      Vector<T, run_length> values;
-      CK_UNROLL
-      for (int e = 0; e < run_length; e += 2) {
-        const auto pair = narrow<T>(rounded(runs[i][e]), rounded(runs[i][e + 1]));
-        values[e] = pair[0];
-        values[e + 1] = pair[1];
-      }
-      constexpr int together = layout == Layout::along_k ? 16 / sizeof(T) : 1;
+      const Values values = converted(runs[i]);
+      constexpr int together = layout == Layout::along_k ? min<int>(16 / sizeof(T), run_length) : 1;
       CK_UNROLL
       for (int e = 0; e < run_length; e += together) {
         Vector<T, together> piece;
@@ -161,15 +183,46 @@ class StridedLoader {
 
  private:
   using Geometry = Runs<layout, rows, k>;
+  using Values = Vector<T, run_length>;
   static constexpr int runs_per_thread = ceil_div(Geometry::count, threads);
 
   static CK_DEVICE float rounded(float value) { return is_same<T, fp32> ? arch::round_for_mma(value) : value; }
 
+  static CK_DEVICE Values converted(const Run<Operand, Geometry>& run) {
+    if constexpr (sizeof(T) == 1) {
+      return as_fp8(run);
+    } else {
+      Vector<Vector<T, 2>, run_length / 2> pairs;
+      CK_UNROLL
+      for (int e = 0; e < run_length; e += 2) pairs[e / 2] = narrow<T>(rounded(run[e]), rounded(run[e + 1]));
+      return bit_cast<Values>(pairs);
+    }
+  }
+
+  static CK_DEVICE Values as_fp8(const Run<Operand, Geometry>& run) {
+    using Element = typename Operand::Element;
+    if constexpr (is_same<Element, T>) {
+      return bit_cast<Values>(run.bytes);
+    } else if constexpr (Element::bits == 8) {
+      static_assert(is_same<Element, e4m3> && is_same<T, e4m3fnuz>);
+      const auto words = bit_cast<Vector<u32, 2>>(run.bytes);
+      return bit_cast<Values>(Vector<u32, 2>{halved_as_fnuz(words[0]), halved_as_fnuz(words[1])});
+    } else {
+      Vector<u16, run_length / 2> pairs;
+      CK_UNROLL
+      for (int e = 0; e < run_length; e += 2) pairs[e / 2] = arch::pack_fp8_pair<T>(run[e], run[e + 1]);
+      return bit_cast<Values>(pairs);
+    }
+  }
+
   template <class Visit>
   static CK_DEVICE void for_each_run(Visit visit) {
+    int thread = arch::thread_index();
+    // Codes come in deeper tiles and beside partial sums, so there are no registers to keep every run's addresses in.
+    if constexpr (requires { Run<Operand, Geometry>::is_unscaled; }) arch::pin(thread);
     CK_UNROLL
     for (int i = 0; i < runs_per_thread; ++i) {
-      const int run = i * threads + arch::thread_index();
+      const int run = i * threads + thread;
       if (Geometry::count % threads == 0 || run < Geometry::count) visit(i, Geometry::origin(run));
     }
   }

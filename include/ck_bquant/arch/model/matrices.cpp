@@ -83,7 +83,7 @@ void execute_load_matrices(Wave& wave) {
 }
 
 struct Mma {
-  Operand type;
+  Operand type, b_type;
   Vector<float, 4>* d;
   Vector<u32, 4> a;
   u32 b[2];
@@ -96,7 +96,7 @@ void execute_mma(Wave& wave) {
     const auto& mma = operands_of<Mma>(wave.lanes[lane]);
     gather_a(mma.type, mma.a, lane, a);
     for (int half = 0; half < 2; ++half) {
-      unpack_register(mma.type, mma.b[half], lane, half, [&](int k, float value) { b[k][lane / 4] = value; });
+      unpack_register(mma.b_type, mma.b[half], lane, half, [&](int k, float value) { b[k][lane / 4] = value; });
     }
   }
   multiply(operands_of<Mma>(wave.lanes[0]).type, a, b,
@@ -188,8 +188,8 @@ Vector<u32, 4> load_matrices(const void* row, bool transpose) {
   return operands.result;
 }
 
-void mma(Operand type, Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
-  Mma operands{type, &d, a, {b0, b1}};
+void mma(Operand a_type, Operand b_type, Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
+  Mma operands{a_type, b_type, &d, a, {b0, b1}};
   converge("mma", &operands, execute_mma);
 }
 

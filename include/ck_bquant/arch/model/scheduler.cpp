@@ -20,7 +20,7 @@ namespace {
 
 constexpr int max_threads = 1024;
 constexpr int max_cluster = 8;
-constexpr int max_shared_bytes = 227 << 10;
+constexpr int max_shared_bytes = (wave_size == 64 ? 160 : 227) << 10;
 constexpr int max_argument_bytes = 4096;
 constexpr int stack_bytes = 256 << 10;
 constexpr int guard_bytes = 256 << 10;

@@ -5,27 +5,10 @@
 // Functions that are only declared here are in the .cpp files beside this one, which are compiled once.
 #pragma once
 
+#include "ck_bquant/arch/model/grid.hpp"
 #include "ck_bquant/numeric/types.hpp"
 
-// The entry point runs a whole grid. It returns null, or a message that says what the kernel did wrong.
-#define CK_DEFINE_KERNEL(name, Kernel)                                                                              \
-  extern "C" const char* name(const ::ck_bquant::model::Grid* grid) {                                               \
-    return ::ck_bquant::model::run(*grid, Kernel::threads, sizeof(Kernel::Args),                                    \
-                                   [](const void* args) { Kernel::run(*static_cast<const Kernel::Args*>(args)); }); \
-  }
-
 namespace ck_bquant::model {
-
-struct Grid {
-  int blocks;
-  int threads;
-  int cluster;
-  int shared_bytes;
-  int argument_bytes;
-  const u8* arguments;
-};
-
-const char* run(const Grid& grid, int kernel_threads, int kernel_argument_bytes, void (*kernel)(const void*));
 
 enum class Operand { bf16, fp16, tf32, e4m3, e5m2 };
 template <class T>
@@ -37,7 +20,7 @@ inline constexpr Operand operand_of = is_same<T, bf16>   ? Operand::bf16
 
 void wait_for_copies(int pending_groups);
 Vector<u32, 4> load_matrices(const void* row, bool transpose);
-void mma(Operand type, Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1);
+void mma(Operand a_type, Operand b_type, Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1);
 u32 pack_pair(Operand type, float first, float second);
 u32 fma_pairs(Operand type, u32 a, u32 b, u32 c);
 
@@ -45,7 +28,13 @@ u32 fma_pairs(Operand type, u32 a, u32 b, u32 c);
 
 namespace ck_bquant::arch {
 
-inline constexpr int wave_size = 32;
+// The model's threads and barriers serve CDNA too. Not inline, as one process may load it at both sizes.
+#if defined(CK_CDNA)
+constexpr int wave_size = 64;
+#else
+constexpr int wave_size = 32;
+#endif
+inline constexpr bool computes_in_fnuz = false;
 
 int thread_index();
 inline int lane_index() { return thread_index() % wave_size; }
@@ -84,10 +73,11 @@ Vector<u32, 4> load_matrices(const void* row) {
   return model::load_matrices(row, transpose);
 }
 
-template <class T>
+template <class T, class U = T>
 void mma(Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
-  static_assert(is_same<T, bf16> || is_same<T, fp16> || is_same<T, fp32>);
-  model::mma(model::operand_of<T>, d, a, b0, b1);
+  static_assert(is_same<T, fp32> || model::operand_of<T> != model::Operand::tf32);
+  static_assert(is_same<T, U> || (sizeof(T) == 1 && (is_same<U, e4m3> || is_same<U, e5m2>)));
+  model::mma(model::operand_of<T>, model::operand_of<U>, d, a, b0, b1);
 }
 
 float round_for_mma(float value);

@@ -1,0 +1,78 @@
+// AMD's matrix atoms, on the 16 x 16 MFMA instructions. See matrix_atom.hpp.
+//
+// Each quarter of a wave holds a piece of K for all 16 lines of an operand, and the sums of four rows of weights.
+#pragma once
+
+#include "ck_bquant/arch/arch.hpp"
+
+namespace ck_bquant {
+
+struct MfmaLanes {
+  static constexpr int lane_rows = 4, lane_tokens = 1;
+  using Sums = Vector<float, 4>;
+
+  static CK_DEVICE u32 line() { return u32(arch::lane_index()) % 16; }
+  static CK_DEVICE u32 quarter() { return u32(arch::lane_index()) / 16; }
+
+  static CK_DEVICE int row(int i) { return 4 * quarter() + i; }
+  static CK_DEVICE int token(int) { return line(); }
+  static CK_DEVICE float& at(Sums& sums, int i, int) { return sums[i]; }
+
+  template <class Tile, class Piece>
+  static CK_DEVICE Piece load_piece(const u8* tile, u32 first_line, u32 byte) {
+    return view_as<Piece>(tile + Tile::offset(first_line + line(), byte + quarter() * sizeof(Piece)));
+  }
+};
+
+// One load may feed several instructions. That permutes K within a step, but alike for both operands.
+template <class Weight, class Token, int run_bytes>
+struct MatrixAtom : MfmaLanes {
+  static constexpr int step_bytes = min(run_bytes, 64);
+  static constexpr int longest_chain = 2;
+  using Operand = Vector<u32, step_bytes / 16>;
+
+  template <class Tile>
+  static CK_DEVICE Operand load_weights(const u8* tile, u32 first_row, u32 byte) {
+    return load_piece<Tile, Operand>(tile, first_row, byte);
+  }
+  template <class Tile>
+  static CK_DEVICE Operand load_tokens(const u8* tile, u32 first_token, u32 byte) {
+    return load_piece<Tile, Operand>(tile, first_token, byte);
+  }
+
+  static CK_DEVICE void multiply(Sums& sums, const Operand& weights, const Operand& tokens) {
+    constexpr int words = is_same<Weight, fp32> ? 1 : CK_CDNA >= 4 && sizeof(Weight) == 2 ? 4 : 2;
+    constexpr int instructions = step_bytes / 16 / words;
+    using Parts = Vector<Vector<u32, words>, instructions>;
+    CK_UNROLL
+    for (int i = 0; i < instructions; ++i)
+      cdna_isa::mfma<Weight, Token>(sums, bit_cast<Parts>(weights)[i], bit_cast<Parts>(tokens)[i]);
+  }
+};
+
+#if CK_CDNA >= 4
+// Multiplies 128 of K, and applies an e8m0 scale to each 32 of them.
+template <class Weight, class Token>
+struct MxAtom : MfmaLanes {
+  static constexpr int step_bytes = 128, block_k = 32;
+  struct Operand {
+    Vector<u32, 8> codes;
+    u32 scale;
+  };
+
+  // A lane's codes lie in two blocks, and the scale that it supplies is that of a third: the one at its quarter.
+  template <class Tile>
+  static CK_DEVICE Operand load(const u8* tile, u32 first_line, u32 byte, auto scale_at) {
+    using Piece = Vector<u32, 4>;
+    const Vector<Piece, 2> pieces{load_piece<Tile, Piece>(tile, first_line, byte),
+                                  load_piece<Tile, Piece>(tile, first_line, byte + 64)};
+    return {bit_cast<Vector<u32, 8>>(pieces), scale_at(first_line + line(), byte + quarter() * block_k)};
+  }
+
+  static CK_DEVICE void multiply(Sums& sums, const Operand& weights, const Operand& tokens) {
+    cdna_isa::scaled_mfma<Weight, Token>(sums, weights.codes, weights.scale, tokens.codes, tokens.scale);
+  }
+};
+#endif
+
+}  // namespace ck_bquant

@@ -1,0 +1,139 @@
+"""Real code objects for gfx942 and gfx950: each has the expected MFMA instruction and no other, and uses no scratch."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+import wave_model
+from amd_cases import BF16, FORMATS, FUSED, MX, SCALED, W4A16, fp8, moe_operands
+from cases import build
+from routes import Route
+from test_quantize_compiles import CALLS, Recorder
+from typer.testing import CliRunner
+
+import ck_bquant as ck
+from ck_bquant.cli import app
+from ck_bquant.gpu import cache, hip_clang
+from ck_bquant.gpu.compiler import compile_instance
+from ck_bquant.gpu.launch import Instance
+from ck_bquant.gpu.target import AMD_ARCHS, Target
+
+TOOLS = ("clang++-22", "ld.lld-22", "llvm-objdump-22", "llvm-readelf-22")
+needs_tools = pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {', '.join(TOOLS)}")
+on_each_arch = pytest.mark.parametrize("arch", AMD_ARCHS)
+GEMMS = {**FORMATS, **FUSED}
+
+
+def output_of(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def mfmas_in(path, arch):
+    """Also checks that the file is a code object for `arch` which keeps everything in registers."""
+    notes = dict(re.findall(r"^\W*([\w.]+): +(\S+)$", output_of("llvm-readelf-22", "--notes", path), re.MULTILINE))
+    assert notes["amdhsa.target"] == f"amdgcn-amd-amdhsa--{arch}"
+    assert (notes["private_segment_fixed_size"], notes["uses_dynamic_stack"]) == ("0", "false"), path.name
+    assert notes["wavefront_size"] == "64"
+    return set(re.findall(r"\bv_mfma_\w+", output_of("llvm-objdump-22", "-d", path)))
+
+
+@pytest.fixture
+def mfmas_of(arch, monkeypatch):
+    """Compiles the kernels that a call would launch, and gives their MFMA instructions."""
+
+    def compiled(call):
+        recorder = Recorder(Target.named(arch))
+        monkeypatch.setattr(wave_model.WaveModel, "bind", lambda self, *both: recorder.bind(*both))
+        with wave_model.serving_cpu_tensors(arch), wave_model.quantizing_cpu_tensors(recorder):
+            call()
+        assert recorder.instances
+        for instance in recorder.instances:
+            cache.code_object(instance, arch)
+        return set().union(*(mfmas_in(cache.entry_path(instance, arch), arch) for instance in recorder.instances))
+
+    return compiled
+
+
+@needs_tools
+@on_each_arch
+@pytest.mark.parametrize("case", GEMMS, ids=str)
+def test_gemm(arch, mfmas_of, case):
+    operands = build(case, torch.device("cpu"))
+    assert mfmas_of(lambda: operands.run(Route(arch))) == {GEMMS[case][AMD_ARCHS.index(arch)]}
+
+
+@needs_tools
+@on_each_arch
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [(W4A16.but(layout="CRR", zeros=True), BF16), (MX.but(layout="CRR"), (fp8("fp8", "fp8"), SCALED))],
+    ids=["int4", "mxfp8"],
+)
+def test_the_largest_default_tile(arch, mfmas_of, case, expected):
+    operands = build(case, torch.device("cpu"))
+    depth = 32 if case.a == "bf16" else 128 if arch == "gfx950" else 64
+    route = Route(arch, f"portable_m128_n128_k{depth}_w8")
+    assert mfmas_of(lambda: operands.run(route)) == {expected[AMD_ARCHS.index(arch)]}
+
+
+@needs_tools
+@on_each_arch
+@pytest.mark.parametrize("name", CALLS)
+def test_quantizer(mfmas_of, name):
+    assert not mfmas_of(CALLS[name])
+
+
+@needs_tools
+@pytest.mark.parametrize(("arch", "expected"), [("gfx942", fp8("fp8", "fp8")), ("gfx950", SCALED)])
+def test_moe(mfmas_of, expected):
+    operands = moe_operands("mxfp4")
+    assert mfmas_of(lambda: ck.moe(*operands, a_quant="mxfp8")) == {expected}
+
+
+@needs_tools
+@on_each_arch
+def test_warm_leaves_code_objects_in_the_cache(arch, tmp_path, monkeypatch):
+    monkeypatch.setenv("CK_BQUANT_CACHE", str(tmp_path))
+    (shapes := tmp_path / "shapes.csv").write_text(
+        "m,n,k,scheme,a_quant\n1,512,1024,int4_g128,none\n9,512,1024,mxfp8,mxfp8\n"
+    )
+    result = CliRunner().invoke(app, ["warm", str(shapes), "--arch", arch])
+    assert result.exit_code == 0, result.output
+    found = [mfmas_in(path, arch) for path in sorted((tmp_path / "kernels" / arch).glob("*.hsaco"))]
+    int4, mxfp8 = (names[AMD_ARCHS.index(arch)] for names in (BF16, (fp8("fp8", "fp8"), SCALED)))
+    assert sorted(map(sorted, found)) == [[], [int4], [mxfp8]]  # the first is the quantizer
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
+@pytest.mark.parametrize("case", [MX.but(a="e5m2"), W4A16.but(a="fp16")], ids=["mxfp8", "fp16"])
+def test_the_same_products_compile_for_nvidia_without_spills(arch, case, monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    operands, recorder = build(case, torch.device("cpu")), Recorder(Target.named(arch))
+    monkeypatch.setattr(wave_model.WaveModel, "bind", lambda self, *both: recorder.bind(*both))
+    with wave_model.serving_cpu_tensors(arch):
+        operands.run(Route(arch, "portable"))
+    log = compile_instance(*recorder.instances, arch).log
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+
+
+@needs_tools
+def test_a_failed_build_names_the_kernel():
+    with pytest.raises(RuntimeError, match=r"(?s)could not compile broken for gfx942.*error"):
+        cache.code_object(Instance("broken", "not C++"), "gfx942")
+
+
+def test_rocms_clang_comes_first_and_a_missing_one_is_named(tmp_path, monkeypatch):
+    for name in ("PATH", "ROCM_PATH"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("CK_BQUANT_CLANG", raising=False)
+    with pytest.raises(RuntimeError, match=r"need one of .*clang\+\+-22"):
+        hip_clang.executable()
+    (tmp_path / "llvm/bin").mkdir(parents=True)
+    for path in (tmp_path / "clang++-22", tmp_path / "llvm/bin/clang++"):
+        path.touch(0o755)
+        assert hip_clang.executable() == str(path)
+    monkeypatch.setenv("CK_BQUANT_CLANG", "absent")
+    with pytest.raises(RuntimeError, match="CK_BQUANT_CLANG is 'absent'"):
+        hip_clang.executable()
