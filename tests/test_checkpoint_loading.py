@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from checkpoint_files import gptq, gptq_config, logit_error, logits, quark_config, rewrite, tiny, write
 
 import ck_bquant as ck
@@ -62,6 +63,27 @@ def test_a_device_a_dtype_and_config_overrides(device, tmp_path):
     assert logit_error(model, reference) < 1e-2
     tokens = files.TOKENS.to(device)
     assert model.bfloat16().generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (2, 14)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_gpu_reads_the_same_codes_and_scales(name, tmp_path):
+    folder, _ = write(tmp_path, "mixtral", *FORMATS[name])
+    on_cpu, on_gpu = (ck.from_pretrained(folder, device_map=device).state_dict() for device in ("cpu", "cuda"))
+    assert on_cpu.keys() == on_gpu.keys()
+    assert all(on_gpu[key].cpu().equal(tensor) for key, tensor in on_cpu.items())
+
+
+def test_a_layer_keeps_the_hook_that_moves_its_inputs(tmp_path, monkeypatch):
+    def add_hooks(model, *args):
+        for name in ("self_attn.q_proj", "mlp.experts"):
+            add_hook_to_module(model.model.layers[0].get_submodule(name), AlignDevicesHook("cpu"))
+
+    # transformers calls this just before accelerate would add its hooks for several devices.
+    monkeypatch.setattr(transformers.MixtralForCausalLM, "set_use_kernels", add_hooks)
+    folder, reference = write(tmp_path, "mixtral", *FORMATS["awq"])
+    model = ck.from_pretrained(folder)
+    assert model.model.layers[0].mlp.experts._hf_hook and logit_error(model, reference) < 1e-3
 
 
 def test_gpt_oss(tmp_path):
@@ -188,7 +210,6 @@ def test_bad_arguments(tmp_path):
 
 
 def test_loading_holds_the_model_a_shard_and_a_layer_at_most():
-    script = Path(__file__).resolve().parent.parent / "benchmarks" / "loading.py"
-    arguments = ["--hidden", "512", "--layers", "24", "--models", "dense"]
-    result = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, check=False)
+    command = [sys.executable, "-m", "benchmarks.loading", "--hidden", "1024", "--layers", "6", "--models", "dense"]
+    result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

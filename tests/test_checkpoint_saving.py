@@ -150,6 +150,27 @@ def test_a_copied_or_fused_model_saves(change, tmp_path):
     assert logits(ck.from_pretrained(tmp_path)).equal(expected)
 
 
+@pytest.mark.parametrize("part", ["model", "model.layers", None])
+def test_a_model_with_a_part_quantized_saves(part, tmp_path):
+    model = tiny("llama")
+    if part:
+        ck.quantize_model(model.get_submodule(part), "int4_g32")
+    else:
+        model.lm_head = ck.nn.QuantLinear.from_linear(model.lm_head, "int4_g32")
+    model.save_pretrained(tmp_path)
+    assert logits(ck.from_pretrained(tmp_path)).equal(logits(model))
+
+
+@pytest.mark.parametrize("architecture", ["BertForMaskedLM", "NomicBertForMaskedLM"])
+def test_a_tied_bias_and_weights_that_transformers_splits(architecture, tmp_path):
+    kind = getattr(transformers, architecture)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    kind(kind.config_class(vocab_size=99, **sizes)).save_pretrained(tmp_path / "dense")
+    model = ck.from_pretrained(tmp_path / "dense", scheme="fp8_row")
+    model.save_pretrained(tmp_path / "saved")
+    assert logits(ck.from_pretrained(tmp_path / "saved")).equal(logits(model))
+
+
 def test_a_dense_model_with_the_same_config_stays_dense(tmp_path):
     dense = tiny("llama")
     ck.quantize_model(transformers.LlamaForCausalLM(dense.config), "int4_g32").save_pretrained(tmp_path)

@@ -1,10 +1,9 @@
 """Quantized checkpoints, through transformers. Only this module and `pretrained` can be imported without it."""
 
+import functools
 import importlib
 import sys
 from typing import Any
-
-import torch
 
 
 def import_transformers() -> Any:
@@ -14,11 +13,26 @@ def import_transformers() -> Any:
         raise ImportError(f"this needs transformers: pip install 'transformers>=5.17' accelerate ({error})") from error
 
 
-def make_savable(model: torch.nn.Module) -> None:
-    """Makes `save_pretrained` write compressed-tensors, in `model` and every transformers model inside it."""
-    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    for module in model.modules():
-        if isinstance(module, pretrained):
-            from ck_bquant.checkpoints.quantizer import attach
+def extend_save_pretrained() -> None:
+    """Makes transformers save any model that has quantized layers as compressed-tensors. Other models save as before.
 
-            attach(module)
+    Left alone it would write the layers' state dicts, and later load that with random weights in their place. A layer
+    cannot tell which model it will be part of, so this has to be done to the base class.
+    """
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is not None:
+        _extend(base)
+
+
+@functools.cache
+def _extend(base: Any) -> None:
+    original = base.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from ck_bquant.checkpoints.quantizer import before_saving
+
+        before_saving(self)
+        return original(self, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained

@@ -60,6 +60,8 @@ class Loader:
             # device_map="auto" counts this buffer, and transformers puts it on the device that the layer goes to.
             size = sum(reader.loaded_bytes(stored) for stored in layer.stored if stored.keys)
             layer.module.register_buffer(_RESERVED, torch.empty(size, dtype=torch.uint8, device="meta"), False)
+        if self._tied and not model.all_tied_weights_keys:
+            model.config.tie_word_embeddings = False
         if self._pending:
             # They are checked when they are read. The names that transformers reports have been through its renaming.
             names = "|".join(

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ck_bquant.checkpoints import import_transformers, make_savable
+from ck_bquant.checkpoints import import_transformers
 from ck_bquant.nn import convert
 from ck_bquant.scheme import Scheme, as_scheme
 from ck_bquant.validation import optional_scheme
@@ -88,7 +88,6 @@ def from_pretrained(
         raise ValueError(f"the checkpoint lacks {', '.join(missing[:5])}{more}")
     if scheme is not None:
         convert.quantize_model(model, scheme, a_quant=None if inputs == "checkpoint" else inputs, skip=patterns)
-    make_savable(model)
     return (model, info) if wants_info else model
 
 

@@ -1,6 +1,5 @@
 """The hooks that transformers calls while it loads and saves a model."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from ck_bquant.checkpoints import saving
 from ck_bquant.checkpoints.files import Files
 from ck_bquant.checkpoints.layers import Builder
 from ck_bquant.checkpoints.loading import Loader
+from ck_bquant.nn.holder import WeightHolder
 
 # The names of the formats that we read are taken by transformers' own quantizers.
 METHOD = "ck_bquant"
@@ -43,9 +43,7 @@ class Quantizer(HfQuantizer):
     def __init__(self, quantization_config: Request, **kwargs: Any) -> None:
         # transformers sees only the dense tensors, and should cast them as it does those of any other model.
         super().__init__(quantization_config, pre_quantized=False)
-        self.displaced_method: str | None = None
         self._loader: Loader | None = None
-        self._model: weakref.ref[Any] | None = None
 
     def validate_environment(self, *args: Any, device_map: object = None, **kwargs: Any) -> None:
         places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
@@ -74,34 +72,22 @@ class Quantizer(HfQuantizer):
         return model
 
     def is_serializable(self) -> bool:
-        """save_pretrained asks this before it makes the folder."""
-        model = self._model and self._model()
-        if model is not None and not _saves_only_adapters(model):
-            self._check(model)
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
-        if _saves_only_adapters(model):
-            return None, {}
-        self._check(model)
-        return saving.prepare(model), {}
-
-    def _check(self, model: Any) -> None:
-        if self.displaced_method:
-            raise ValueError(f"the model also has {self.displaced_method} layers; expected one method in a checkpoint")
-        saving.check_savable(model)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None}
+        return None if _saves_only_adapters(model) else saving.prepare(model), {}
 
 
-def attach(model: Any) -> None:
-    """Makes `model.save_pretrained` write compressed-tensors."""
-    other = getattr(model, "hf_quantizer", None)
-    if not isinstance(other, Quantizer):
+def before_saving(model: Any) -> None:
+    """Refuses what cannot be saved, before there is even a folder, and gives the rest a Quantizer."""
+    if _saves_only_adapters(model) or not any(isinstance(module, WeightHolder) for module in model.modules()):
+        return
+    saving.check_savable(model)
+    if getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = Quantizer(Request())
-        model.hf_quantizer.displaced_method = other and str(other.quantization_config.quant_method)
-    model.hf_quantizer._model = weakref.ref(model)
+    elif not isinstance(model.hf_quantizer, Quantizer):
+        method = model.hf_quantizer.quantization_config.quant_method
+        raise ValueError(f"the model also has {method} layers; expected one method of quantization in a checkpoint")
 
 
 def _saves_only_adapters(model: Any) -> bool:

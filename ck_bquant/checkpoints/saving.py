@@ -17,6 +17,7 @@ from ck_bquant.checkpoints.names import stored_projections
 from ck_bquant.checkpoints.separate_experts import PROJECTIONS, SeparateExperts
 from ck_bquant.checkpoints.writer import check_writable, written
 from ck_bquant.nn import QuantExperts, QuantLinear
+from ck_bquant.nn.holder import WeightHolder
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
 
@@ -33,6 +34,8 @@ class _Linear(NamedTuple):
 
 def check_savable(model: nn.Module) -> None:
     for name, module in model.named_modules():
+        if isinstance(module, WeightHolder) and type(module) not in (QuantLinear, QuantExperts):
+            raise ValueError(f"{name} is a {type(module).__name__}; expected whole QuantLinear and QuantExperts layers")
         if isinstance(module, QuantLinear):
             check_writable(name, module.qweight, module.a_quant, module.input_order)
         elif isinstance(module, QuantExperts):
@@ -42,7 +45,6 @@ def check_savable(model: nn.Module) -> None:
 
 def prepare(model: Any) -> dict[str, torch.Tensor]:
     """Gives `model` the quantization_config to save, and returns the tensors, by the model's names."""
-    check_savable(model)
     transforms = _transforms(model)
     layers = dict(_outermost(model, ""))
     state = {key: tensor for key, tensor in model.state_dict().items() if not _parents(key) & layers.keys()}
@@ -161,6 +163,6 @@ def _configure(model: Any, quantization: dict[str, Any] | None, quantized_weight
     vars(config).pop("quantization_config", None)
     if quantization:
         config.quantization_config = quantization
-    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+    tied = model.all_tied_weights_keys
     if tied and set(tied) <= set(quantized_weights):
         config.tie_word_embeddings = False

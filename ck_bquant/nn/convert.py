@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ck_bquant.checkpoints import make_savable
 from ck_bquant.checks import check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.nn.dense_experts import experts_layout, has_hooks, routers_of
@@ -89,8 +88,6 @@ def quantize_model(
         for name in wanted[module]:
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, layer)
-    if layers:
-        make_savable(model)
     return model
 
 
