@@ -41,7 +41,7 @@ def test_the_example_runs_under_torchrun():
     assert max(errors) < 1e-2
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(list(ck.SCHEMES)), st.sampled_from([-2, -1]), st.integers(0, 300), st.integers(0, 300))
 def test_any_run_of_rows_or_columns_keeps_its_values(scheme, axis, one_end, other_end):
     whole = ck.quantize(torch.randn(300, 300, generator=torch.Generator().manual_seed(0)), scheme).preshuffle()
