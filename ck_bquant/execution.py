@@ -52,7 +52,7 @@ def run(
     if out_quant:
         return adapters.with_batch_axis(runner(a, b, bias, offsets, None), call.out_shape)
     if out is None:
-        out = b.data.new_empty(call.out_shape, dtype=call.problem.out.dtype)
+        out = b.data.new_empty(*call.out_shape, dtype=call.problem.out.dtype)  # sizes parse faster than a tuple
     elif call.copies_out or _overlaps(out, (a, b, bias, offsets)):
         return out.copy_(run(a, b, offsets, bias, a_quant, activation, None, out.dtype, None, config))
     return runner(a, b, bias, offsets, out)

@@ -71,6 +71,10 @@ class Quantized:
         return _first_equal(self)
 
     @cached_property
+    def size(self) -> torch.Size:
+        return torch.Size(self.shape)
+
+    @cached_property
     def _hash(self) -> int:
         return hash(tuple(getattr(self, field.name) for field in fields(self)))
 

@@ -11,7 +11,7 @@ import torch
 from ck_bquant.backends import Runner
 from ck_bquant.packing import aligned_pitch, aligned_rows
 from ck_bquant.problem import Problem, Quantized, Strided
-from ck_bquant.quantization import quantize, round_trip
+from ck_bquant.quantization import quantize, quantizer_like, round_trip
 from ck_bquant.scheme import E8M0
 from ck_bquant.tensor import QuantTensor
 
@@ -69,7 +69,14 @@ class Chain:
             return self
         shape = (p.m, p.k)
         inner = replace(p, a=Quantized.made_by(scheme, shape, p.a_data.dtype, p.device), a_quant=None)
-        return self._before("A is first quantized", inner, lambda a: quantize(_as_matrix(a, shape), scheme))
+        quantizer: Callable[[torch.Tensor], QuantTensor] | None = None
+
+        def change(a: torch.Tensor) -> QuantTensor:
+            nonlocal quantizer
+            quantizer = quantizer or quantizer_like(_as_matrix(a, shape), scheme)
+            return quantizer(a) if quantizer else quantize(_as_matrix(a, shape), scheme)
+
+        return self._before("A is first quantized", inner, change)
 
     def with_dense_a(self) -> Chain:
         p = self.problem

@@ -78,7 +78,7 @@ class QuantTensor:
             zeros=zeros,
             element=description.element.name,
             block=description.block,
-            shape=torch.Size(description.shape),
+            shape=description.size,
             shuffle=description.shuffle,
             packed_axis=description.packed_axis,
             description=description,

@@ -1,6 +1,7 @@
 """fuse, against the same layers run apart."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -137,6 +138,16 @@ def test_compiled_and_exported_graphs_hold_one_gemm_on_static_weights(gemms):
     (graph,) = graphs
     inputs = graph.graph.find_nodes(op="placeholder")
     assert sum(not node.meta["tensor_dict"].get("_dynamo_static_input_type") for node in inputs) == 1
+
+
+def test_equal_blocks_share_one_compiled_graph(gemms):
+    graphs, x = [], torch.randn(3, K)
+    run = torch.compile(
+        lambda block, x: block(x), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for block in (ck.fuse(Attention()), ck.fuse(Attention())):
+        assert_right(block, x, gemms, [296], call=functools.partial(run, block))
+    assert len(graphs) == 1
 
 
 @torch.inference_mode()

@@ -25,6 +25,6 @@ class QuantizedOutput:
 
     def allocate(self, beside: torch.Tensor, scales: torch.Tensor | None = None) -> QuantTensor:
         if scales is None:
-            scales = beside.new_empty(self._grid_shape, dtype=self.scales.dtype)
-        data = beside.new_empty(self._data_shape, dtype=self.data.dtype)
+            scales = beside.new_empty(*self._grid_shape, dtype=self.scales.dtype)
+        data = beside.new_empty(*self._data_shape, dtype=self.data.dtype)
         return QuantTensor.described_by(self._description, data, scales)

@@ -26,6 +26,7 @@ USUAL_GROUPS = (
     ("w1", "w3"),
     ("wi_0", "wi_1"),
 )
+_HOOK_ID = -1  # torch counts up from 0
 
 
 def fuse(model: Model, groups: Iterable[Sequence[str]] = USUAL_GROUPS) -> Model:
@@ -46,10 +47,29 @@ def fuse(model: Model, groups: Iterable[Sequence[str]] = USUAL_GROUPS) -> Model:
     for parent, names in itertools.product(model.modules(), groups):
         layers = [layer for layer in map(parent._modules.get, names) if type(layer) is QuantLinear]
         if len(set(layers)) == len(names) and all(layer._group is None for layer in layers):
-            group = FusedGroup(layers)
-            parent.register_forward_pre_hook(group.open)
-            parent.register_forward_hook(group.close, always_call=True)
+            _add_group(parent, FusedGroup(layers))
     return model
+
+
+def _add_group(parent: Any, group: FusedGroup) -> None:
+    # On the parent, as a compiler takes tensors that it reaches through a module for weights, which graphs do not copy.
+    vars(parent).setdefault("_fused_groups", []).append(group)
+    # register_forward_hook would give each parent an id of its own, and torch.compile would then compile each apart.
+    parent._forward_pre_hooks[_HOOK_ID], parent._forward_hooks[_HOOK_ID] = _open_groups, _close_groups
+    parent._forward_hooks_always_called[_HOOK_ID] = True
+
+
+def _open_groups(parent: Any, args: Any) -> None:
+    for group in parent._fused_groups:
+        group.is_open, group.waiting = group.is_active, None
+
+
+def _close_groups(parent: Any, args: Any, output: Any) -> None:
+    """`output` is None after an error."""
+    for group in parent._fused_groups:
+        if group.waiting is not None and output is not None:
+            group.is_active = False  # some layer had another input, or was not called
+        group.is_open, group.waiting = False, None
 
 
 class FusedGroup:
@@ -59,10 +79,10 @@ class FusedGroup:
     weight: QuantTensor | None = None
     """The rows of all layers, whose own weights are views of it. None while they cannot be stacked."""
     is_active = False
-    _is_open = False
+    is_open = False
     _is_verified = False
     _views: Sequence[QuantTensor] = ()
-    _waiting: tuple[torch.Tensor, Any, list[torch.Tensor | None]] | None = None
+    waiting: tuple[torch.Tensor, Any, list[torch.Tensor | None]] | None = None
     """An input, its `_fingerprint`, and the outputs that have not been taken."""
 
     def __init__(self, layers: Sequence[QuantLinear]) -> None:
@@ -83,27 +103,19 @@ class FusedGroup:
         self._ends = list(itertools.accumulate(layer.out_features for layer in self.layers[:-1]))
         self.is_active = self.weight is not None and all(_alike(layer, self.layers[0]) for layer in self.layers)
 
-    def open(self, parent: torch.nn.Module, args: Any) -> None:
-        self._is_open = self.is_active
-
-    def close(self, parent: torch.nn.Module, args: Any, output: Any) -> None:
-        if self._waiting is not None and output is not None:
-            self.is_active = False  # some layer had another input, or was not called
-        self._is_open, self._waiting = False, None
-
     def output_of(self, position: int, x: torch.Tensor) -> torch.Tensor | None:
         """None if the layer is to run alone."""
-        if not self._is_open or not isinstance(x, torch.Tensor):
+        if not self.is_open or not isinstance(x, torch.Tensor):
             return None
-        waiting = self._waiting
+        waiting = self.waiting
         if waiting is None:
-            waiting = self._waiting = x, self._fingerprint(x), self._multiply(x)
+            waiting = self.waiting = x, self._fingerprint(x), self._multiply(x)
         elif waiting[0] is not x or not _is_unchanged(x, waiting[1]):
             return None
         outputs = waiting[2]
         output, outputs[position] = outputs[position], None
         if all(each is None for each in outputs):
-            self._waiting = None
+            self.waiting = None
             self._is_verified = self._is_verified or isinstance(waiting[1], torch.Tensor)
         return output
 
