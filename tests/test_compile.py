@@ -167,9 +167,11 @@ def test_an_exported_program_is_saved_and_runs_at_any_m(strict):
         assert_same(loaded(x), block(x))
 
 
-def test_make_fx_records_the_op():
-    w, x = ck.quantize(torch.randn(N, K), "int4_g32"), torch.randn(3, K)
-    assert_same(make_fx(lambda x: ck.linear(x, w))(torch.zeros(3, K))(x), ck.linear(x, w))
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("trace", [lambda layer, x: make_fx(layer)(x), torch.jit.trace])
+def test_other_tracers_record_the_op(trace):
+    layer, x = QuantLinear.from_linear(torch.nn.Linear(K, N), "int4_g32"), torch.randn(3, K)
+    assert_same(trace(layer, torch.zeros(3, K))(x), layer(x))
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])

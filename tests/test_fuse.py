@@ -145,7 +145,7 @@ def test_equal_blocks_share_one_compiled_graph(gemms):
     run = torch.compile(
         lambda block, x: block(x), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
     )
-    for block in (ck.fuse(Attention()), ck.fuse(Attention())):
+    for block in [ck.fuse(Attention()), copy.deepcopy(ck.fuse(Attention()))] * 2:
         assert_right(block, x, gemms, [296], call=functools.partial(run, block))
     assert len(graphs) == 1
 

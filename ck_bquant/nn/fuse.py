@@ -79,14 +79,16 @@ class FusedGroup:
     weight: QuantTensor | None = None
     """The rows of all layers, whose own weights are views of it. None while they cannot be stacked."""
     is_active = False
-    is_open = False
-    _is_verified = False
+    is_open: bool
+    _is_verified: bool
     _views: Sequence[QuantTensor] = ()
-    waiting: tuple[torch.Tensor, Any, list[torch.Tensor | None]] | None = None
+    waiting: tuple[torch.Tensor, Any, list[torch.Tensor | None]] | None
     """An input, its `_fingerprint`, and the outputs that have not been taken."""
 
     def __init__(self, layers: Sequence[QuantLinear]) -> None:
         self.layers = layers
+        # Set now, or a compiler would see a different object after the first call, and compile again.
+        self.is_open, self.waiting, self._is_verified = False, None, False
         for position, layer in enumerate(layers):
             layer._group, layer._position = self, position
         self.update()
@@ -141,7 +143,7 @@ class FusedGroup:
         return x.clone()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"layers": self.layers}
+        return {"layers": self.layers, "is_open": False, "waiting": None, "_is_verified": False}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)

@@ -10,6 +10,7 @@ import torch
 
 _library = torch.library.Library("ck_bquant", "DEF")
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
 _is_dynamo = torch.compiler.is_dynamo_compiling
 
 
@@ -18,7 +19,7 @@ def is_tracing() -> bool:
 
     torch.compiler.is_compiling() would also be True in other threads, and misses make_fx and fake tensors.
     """
-    return _is_dynamo() or _dispatch_modes() > 0
+    return _is_dynamo() or _dispatch_modes() > 0 or _is_jit_tracing()
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
