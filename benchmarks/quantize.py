@@ -87,11 +87,9 @@ def bandwidth_cases(size: int, variants: bool) -> Iterator[Case]:
     if not variants:
         return
     in_rows = configs(threads=(128, 256, 512), pieces=(1, 2, 4, 8))
-    in_bands = configs(threads=(128, 256, 512), pieces=(4, 8), registers=(None, 64)) + configs(registers=(80,))
+    in_bands = configs(threads=(128, 256, 512), pieces=(4, 8))
     for name, tried in (("mxfp8", in_rows), ("mxfp8 columns", in_bands), ("mxfp8 both", in_bands)):
-        yield from (Case("bandwidth", name, x, calls[name], each) for each in [*tried, *configs(raster=("reversed",))])
-    for config in configs(pieces=(4, 8), registers=(64, 80)):
-        yield Case("bandwidth", "fp8_block", x, calls["fp8_block"], config)
+        yield from (Case("bandwidth", name, x, calls[name], each) for each in [*tried, *configs(raster=("forward",))])
     for config in configs(pieces=(1, 4)):
         yield Case("bandwidth", "add_rms_norm_quantize", rows, fused["add_rms_norm_quantize"], config)
 
@@ -108,19 +106,15 @@ def latency_cases(variants: bool) -> Iterator[Case]:
 
 def chain_cases() -> Iterator[Case]:
     """A producer that writes its last rows last, the quantizer, and a GEMM that reads the first rows first."""
-    weight, one = randn(WIDTH, WIDTH).to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    weights = {n: ck.quantize(randn(n, WIDTH), "fp8_block").preshuffle() for n in (512, WIDTH)}
 
-    def chain(x: torch.Tensor, config: ck.QuantizeConfig, n: int) -> torch.Tensor:
-        # The order of the GEMM's reads is what matters here, so it leaves the block scales out.
-        codes = ck.quantize(x * 2, "mxfp8", config=config).data
-        return torch._scaled_mm(codes, weight[:n].T, one, one, out_dtype=x.dtype)
+    def chain(x: torch.Tensor, config: ck.QuantizeConfig, n: int) -> object:
+        return ck.linear(ck.quantize(x * 2, "fp8_g128", config=config), weights[n])
 
-    if torch.cuda.get_device_capability() < (8, 9):
-        return
     for m in (1024, 4096, 8192, 16384):
         x = randn(m, WIDTH)
         for n, config in itertools.product((512, WIDTH), configs(raster=("forward", "reversed"))):
-            yield Case("chain", f"multiply, mxfp8, GEMM with N = {n}", x, partial(chain, n=n), config)
+            yield Case("chain", f"multiply, fp8_g128, GEMM with N = {n}", x, partial(chain, n=n), config)
 
 
 def bytes_moved(case: Case) -> int:

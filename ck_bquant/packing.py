@@ -42,6 +42,14 @@ def aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty((*tensor.shape[:-1], pitch))[..., :length].copy_(tensor)
 
 
+def copy_with_padding(tensor: torch.Tensor) -> torch.Tensor:
+    """A clone that keeps the padding of `aligned_rows`, along either axis."""
+    for rows in (tensor, tensor.mT):
+        if rows.stride(-1) == 1 and rows.shape[-1] < rows.stride(-2) == aligned_pitch(rows.shape[-1], rows.dtype):
+            return aligned_rows(rows) if rows is tensor else aligned_rows(rows).mT
+    return tensor.clone()
+
+
 def grid_shape(shape: Sequence[int], block: tuple[int, int]) -> tuple[int, ...]:
     """The shape of the scales of a tensor of `shape`."""
     blocks = (1 if size == -1 else ceil_div(extent, size) for extent, size in zip(shape[-2:], block, strict=True))

@@ -66,6 +66,18 @@ class Quantized:
             device=device,
         ).interned()
 
+    def transposed(self) -> Quantized:
+        """Of a matrix that has no zeros and is not shuffled."""
+        data, scales = (replace(part, strides=part.strides[::-1]) for part in (self.data, self.scales))
+        return replace(
+            self,
+            shape=self.shape[::-1],
+            block=self.block[::-1],
+            packed_axis=-3 - self.packed_axis,
+            data=data,
+            scales=scales,
+        )
+
     def interned(self) -> Quantized:
         """The one object for all equal descriptions, so that a lookup need not compare their fields."""
         return _first_equal(self)
@@ -102,6 +114,8 @@ class Problem:
     activation: Activation | None = None
     out_quant: Scheme | None = None
     offsets: Strided | None = None
+    transposed: bool = False
+    """The product is written as the transpose of `out`, and `bias` follows its rows."""
 
     @property
     def k(self) -> int:
@@ -113,6 +127,8 @@ class Problem:
 
     @property
     def out_columns(self) -> int:
+        if self.transposed:
+            return self.m
         return self.n // 2 if self.activation and self.activation.is_gated else self.n
 
     @property

@@ -6,7 +6,6 @@ from typing import Literal
 _CHOICES = {
     "threads": (None, 64, 128, 256, 512),
     "pieces": (None, 1, 2, 4, 8),
-    "registers": (None, 48, 64, 80, 96, 128),
     "raster": ("forward", "reversed"),
 }
 
@@ -19,14 +18,12 @@ class QuantizeConfig:
         threads: Of a thread block; None is the kernel's default.
         pieces: Runs of eight values that a thread holds; None is the kernel's default. This and `threads` give way
             where a tile must hold a whole block or row.
-        registers: About the most that a thread may use, so that more blocks run at once; None sets no limit.
         raster: Whether tiles start at the first row or at the last, which a producer has most likely left in L2.
     """
 
     threads: int | None = None
     pieces: int | None = None
-    registers: int | None = None
-    raster: Literal["forward", "reversed"] = "forward"
+    raster: Literal["forward", "reversed"] = "reversed"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

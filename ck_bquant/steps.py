@@ -101,6 +101,17 @@ class Chain:
             return self._before(words, replace(p, a=replace(p.a, data=data)), QuantTensor.with_aligned_rows)
         return self._before(words, replace(p, a=data), aligned_rows)
 
+    def transposed(self) -> Chain:
+        """Swaps two quantized operands. Kernels take only addresses from them, so the tensors stay as they are."""
+        p = self.problem
+        assert isinstance(p.a, Quantized)
+
+        def around(run: Runner) -> Runner:
+            return lambda a, b, bias, offsets, out: run(b, a, bias, offsets, out)
+
+        inner = replace(p, m=p.n, a=p.b.transposed(), b=p.a.transposed(), transposed=True)
+        return Chain(inner, (*self.steps, Step("A and B trade places", 0, around)))
+
     def _before(self, words: str, inner: Problem, change: Callable[[Any], Any]) -> Chain:
         def around(run: Runner) -> Runner:
             return lambda a, b, bias, offsets, out: run(change(a), b, bias, offsets, out)

@@ -12,7 +12,16 @@ from ck_bquant.backends import backend_for
 from ck_bquant.checks import check_dtype, check_tensor, checked_block
 from ck_bquant.dispatch import kernels_for, prepared
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, SCALE_DTYPES, Element, element_named
-from ck_bquant.packing import Shuffle, aligned_rows, ceil_div, grid_shape, pack_codes, spread_grid, unpack_codes
+from ck_bquant.packing import (
+    Shuffle,
+    aligned_rows,
+    ceil_div,
+    copy_with_padding,
+    grid_shape,
+    pack_codes,
+    spread_grid,
+    unpack_codes,
+)
 from ck_bquant.problem import Quantized, Strided
 from ck_bquant.tracing import is_tracing
 
@@ -207,7 +216,7 @@ class QuantTensor:
         raise AttributeError(f"QuantTensor.{name} is read-only; write into its tensors or make a new QuantTensor")
 
     def __deepcopy__(self, memo: dict[int, object]) -> QuantTensor:
-        return self._map(torch.Tensor.clone)
+        return self._map(copy_with_padding)
 
     def __getstate__(self) -> dict[str, Any]:
         # A shuffle belongs to one device and release, so it never reaches the disk.

@@ -57,6 +57,15 @@ class Case:
         words = (f"{name}={getattr(self, name)}" for name in shown)
         return ",".join(words).replace(", ", "x").replace("(", "").replace(")", "") or "plain"
 
+    @property
+    def out_shape(self):
+        m, n, _ = self.shape
+        return m, n // 2 if self.activation in (*reference.GATED, "clamped_swiglu") else n
+
+    @property
+    def out_dtype(self):
+        return TORCH_DTYPES[self.out or (self.a if self.a in DENSE else "bf16")]
+
     def but(self, **changes):
         return replace(self, **changes)
 
@@ -113,11 +122,8 @@ class Operands:
 def check(route, case):
     """Runs a case into a poisoned `out`, and compares it with the reference."""
     operands = build(case, route.device)
-    m, n, _ = case.shape
-    shape = (m, n // 2 if case.activation in (*reference.GATED, "clamped_swiglu") else n)
-    dtype = TORCH_DTYPES[case.out or (case.a if case.a in DENSE else "bf16")]
-    out = Placed(shape, dtype, case.out_order, case.others, route.device, guard_bytes=GUARD_BYTES)
-    if route.pipeline and m:
+    out = Placed(case.out_shape, case.out_dtype, case.out_order, case.others, route.device, guard_bytes=GUARD_BYTES)
+    if route.pipeline and case.shape[0]:
         arguments = {**operands.options, "out": out.matrix, "config": route.config}
         assert ck.explain(operands.a, operands.b, operands.offsets, **arguments).pipeline == route.pipeline
     assert operands.run(route, out=out.matrix) is out.matrix

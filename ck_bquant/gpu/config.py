@@ -31,6 +31,8 @@ class Fusion(Flag):
     """The GEMM kernel does `a_quant`."""
     qout = auto()
     """The GEMM kernel does `out_quant`."""
+    swap = auto()
+    """FP8 operands trade places; see include/ck_bquant/gemm/transposed_epilogue.hpp."""
 
 
 NO_FUSION = Fusion(0)

@@ -34,7 +34,7 @@ struct Problem {{
 constexpr Policy policy{{.tile = {{.m = {c.m}, .n = {c.n}, .k = {c.k}}}, .waves = {c.waves}, .stages = {c.stages},
                         .split_k = {c.split_k}, .multicast = {c.multicast}, .blocks_per_sm = {c.blocks_per_sm},
                         {more_policy}}};
-using Kernel = GemmKernel<Problem, policy, {template}Pipeline, {scheduler}>;
+using Kernel = GemmKernel<Problem, policy, {template}Pipeline, {scheduler}, {epilogue}>;
 static_assert(Kernel::threads == {pipeline.threads} && Kernel::shared_bytes == {pipeline.shared_bytes});
 
 CK_DEFINE_KERNEL({name}, Kernel)
@@ -61,6 +61,7 @@ def instance_of(pipeline: Pipeline) -> Instance:
         activation=p.activation.name if p.activation else "none",
         more_policy=", ".join(f".{field} = {value}" for field, value in pipeline.policy_fields().items()),
         template=pipeline.name.capitalize(),
+        epilogue="TransposedEpilogue" if p.transposed else "ActivationEpilogue",
         scheduler="GroupedScheduler" if p.is_grouped else pipeline.dense_scheduler,
     )
     return Instance(name, source)
@@ -116,7 +117,7 @@ def _row(operand: Strided | None) -> TensorView:
 def _label(p: KernelProblem) -> str:
     """Enough of the problem to tell kernels apart in a profile."""
     a = p.a.element.name if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
-    extras = {"zp": p.b.has_zeros, "qin": p.a_quant, "qout": p.out_quant, "grouped": p.is_grouped}
+    extras = {"zp": p.b.has_zeros, "qin": p.a_quant, "qout": p.out_quant, "grouped": p.is_grouped, "swap": p.transposed}
     words = (a, p.a_layout, p.b.element.name, p.b_layout, f"b{p.b.block_k}x{p.b.block_rows}")
     return "_".join(
         (*words, *(word for word, holds in extras.items() if holds), *([p.activation.name] if p.activation else []))

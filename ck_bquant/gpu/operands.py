@@ -62,6 +62,7 @@ class KernelProblem:
     activation: Activation | None = None
     out_quant: Scheme | None = None
     is_grouped: bool = False
+    transposed: bool = False
 
     @staticmethod
     def of(problem: Problem) -> KernelProblem:
@@ -80,6 +81,7 @@ class KernelProblem:
             activation=problem.activation,
             out_quant=problem.out_quant,
             is_grouped=problem.offsets is not None,
+            transposed=problem.transposed,
         )
 
     @property

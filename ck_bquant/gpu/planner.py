@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ck_bquant.gpu.config import NO_FUSION, PIPELINES, Config, Fusion
-from ck_bquant.gpu.operands import TUNED_BLOCK_K, KernelProblem, QuantizedType
+from ck_bquant.gpu.operands import TUNED_BLOCK_K, KernelProblem, Layout, QuantizedType, a_matrix, b_matrix
 from ck_bquant.gpu.pipelines import PIPELINE_TYPES, Pipeline, Sizes, first_broken
+from ck_bquant.gpu.pipelines.base import is_tuned_fp8
 from ck_bquant.gpu.target import Target
 from ck_bquant.packing import round_up
 from ck_bquant.problem import Problem, Quantized
@@ -61,9 +62,10 @@ def untuned_plan(problem: Problem, target: Target, request: str | None = None) -
     choices = []
     for route in routes:
         if not route.unmet_need:
-            sizes = replace(Sizes.of(problem), m=bucket_of(problem.m))
-            if best := _fastest(route.pipeline, KernelProblem.of(route.chain.problem), target, sizes):
-                steps_us = _steps_us(route.chain, rows_factor=sizes.m / problem.m)
+            rows, left = bucket_of(problem.m), route.chain.problem
+            sizes = Sizes(left.m, rows, left.k) if left.transposed else replace(Sizes.of(left), m=rows)
+            if best := _fastest(route.pipeline, KernelProblem.of(left), target, sizes):
+                steps_us = _steps_us(route.chain, rows_factor=rows / problem.m)
                 choices.append((best[0] + steps_us, replace(best[1], fusion=route.fusion)))
     if not choices:
         need = routes[0].unmet_need or "more shared memory than this GPU has"
@@ -140,10 +142,14 @@ def _tuned_plan(problem: Problem, target: Target) -> Plan | None:
 
 
 def _routes(problem: Problem, target: Target, pipelines: tuple[str, ...]) -> Iterator[_Route]:
-    for_a = [NO_FUSION, *[Fusion.wide] * (_fp8_a(problem) is not None), *[Fusion.qin] * bool(problem.a_quant)]
+    has_fp8_a = _fp8_a(problem) is not None
+    for_a = {
+        "decode": [Fusion.qin] * bool(problem.a_quant),
+        "hopper": [Fusion.wide, Fusion.swap] * has_fp8_a,
+    }
     for_out = [NO_FUSION, *[Fusion.qout] * bool(problem.out_quant)]
-    for name, a_fusion, out_fusion in itertools.product(pipelines, for_a, for_out):
-        if a_fusion is not Fusion.wide or name == "hopper":
+    for name in pipelines:
+        for a_fusion, out_fusion in itertools.product([NO_FUSION, *for_a.get(name, [])], for_out):
             yield _route(problem, target, name, a_fusion | out_fusion)
 
 
@@ -157,7 +163,9 @@ def _route(problem: Problem, target: Target, name: str, fusion: Fusion) -> _Rout
         chain = chain.with_dense_a()
     elif Fusion.qin not in fusion:
         chain = chain.with_quantized_a()
-    if not kind.reads_a_in_place(chain.problem):
+    if Fusion.swap in fusion and name == "hopper" and _can_swap(chain.problem):
+        chain = (chain if a_matrix(chain.problem) else chain.with_aligned_a()).transposed()
+    elif not kind.reads_a_in_place(chain.problem):
         chain = chain.with_aligned_a()
 
     left, schemes = chain.problem, "FP8 in blocks of 32, 64 or 128 along a row, with fp32 or e8m0 scales"
@@ -165,6 +173,7 @@ def _route(problem: Problem, target: Target, name: str, fusion: Fusion) -> _Rout
         *kind.needs(left, target),
         (Fusion.qin not in fusion or _is_fusable(left.a_quant), f"an a_quant of {schemes}"),
         (Fusion.qout not in fusion or _is_fusable(left.out_quant), f"an out_quant of {schemes}"),
+        (Fusion.swap not in fusion or left.transposed, "FP8 B along K in blocks that span rows, and a plain output"),
     ]
     return _Route(name, fusion, chain, first_broken(needs))
 
@@ -175,6 +184,13 @@ def _fp8_a(problem: Problem) -> QuantizedType | None:
         made = Quantized.made_by(problem.a_quant, (problem.m, problem.k), problem.a_data.dtype, problem.device)
         return QuantizedType.of(made, -1)
     return QuantizedType.of(problem.a, -1) if isinstance(problem.a, Quantized) else None
+
+
+def _can_swap(problem: Problem) -> bool:
+    types = KernelProblem.of(problem)
+    is_plain = not (problem.offsets or problem.activation or problem.out_quant) and types.aligned_out_rows
+    weights_fit = is_tuned_fp8(types.b) and types.b_layout is Layout.along_k and b_matrix(problem.b) is not None
+    return isinstance(problem.a, Quantized) and is_plain and weights_fit and types.b.block_rows % 32 == 0
 
 
 def _is_fusable(scheme: Scheme | None) -> bool:
@@ -194,7 +210,9 @@ def _fuses_activation(problem: Problem) -> bool:
 
 
 def _steps_us(chain: Chain, rows_factor: float = 1) -> float:
-    return sum(_STEP_US + step.bytes_moved * rows_factor / _STEP_BYTES_PER_US for step in chain.steps)
+    return sum(
+        _STEP_US + step.bytes_moved * rows_factor / _STEP_BYTES_PER_US for step in chain.steps if step.bytes_moved
+    )
 
 
 @functools.cache

@@ -128,7 +128,7 @@ def _config_text(config: QuantizeConfig | None) -> str | None:
     if config is None:
         return None
     c = checked_config(config)
-    return f"{index(c.threads or 0)} {index(c.pieces or 0)} {index(c.registers or 0)} {c.raster}"
+    return f"{index(c.threads or 0)} {index(c.pieces or 0)} {c.raster}"
 
 
 def _config_from(text: str | None) -> QuantizeConfig | None:

@@ -83,7 +83,7 @@ class Routing:
         ids_in_flight = 1 if self.tokens * self.top_k <= policy.threads else _IDS_IN_FLIGHT
         aligned = x.aligned and x.strides[1] == 1 and x.strides[0] % PIECE == 0 and self.columns % PIECE == 0
         parameters = (
-            f"quant::Policy{{{policy.threads}, {policy.lanes}, {policy.pieces}, 1}}",
+            f"quant::Policy{{{policy.threads}, {policy.lanes}, {policy.pieces}}}",
             *(
                 ids_in_flight,
                 FLOAT_DTYPES[x.dtype],

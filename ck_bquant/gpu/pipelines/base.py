@@ -141,6 +141,8 @@ class Pipeline(ABC):
 
     def memory_bytes(self, sizes: Sizes) -> float:
         """What must cross the memory bus, with the weights cold and the activations partly in L2."""
+        if self.problem.transposed:
+            sizes = Sizes(sizes.n, sizes.m, sizes.k)
         activations = sizes.m * (sizes.k * self.problem.token_bytes + sizes.n * self.problem.out_dtype.itemsize)
         return sizes.active_groups * self.weight_bytes(sizes.n, sizes.k) + activations / 2
 

@@ -25,6 +25,8 @@ class HopperWork:
     scale_instructions: float
     waits: float
     """For all of the group's wgmmas to finish."""
+    token_scales: float
+    """That a lane loads from shared memory."""
     stages: float
     stages_in_flight: float
     tile_bytes: float
@@ -32,6 +34,8 @@ class HopperWork:
     direct_outputs: float
     split_outputs: float
     cluster: float
+    uneven_cluster: float
+    """1 for clusters that do not tile the chip."""
     overlaps_launch: float
     """1 if the next kernel's block fits beside this one's."""
     memory_bytes: float
@@ -39,32 +43,34 @@ class HopperWork:
 
 @dataclass(frozen=True)
 class HopperRates:
-    launch: float = 2.5
-    overlap_gain: float = 0.3
-    cluster: float = 0.15
-    memory: float = 3.4e-7
-    tensor: float = 6e-4
-    decode_issue: float = 8e-4
-    scale_issue: float = 8e-4
-    stage_issue: float = 0.02
-    l2: float = 1.3e-5
-    chain_tensor: float = 5e-4
-    chain_decode: float = 5e-4
-    chain_scale: float = 5e-4
-    chain_wait: float = 0.05
-    chain_stage: float = 0.03
-    load_latency: float = 0.8
-    power_tensor: float = 6e-4
-    power_instruction: float = 1e-4
-    power_byte: float = 1e-6
-    tile: float = 0.3
-    staged_output: float = 2e-5
-    direct_output: float = 6e-5
-    split_output: float = 8e-5
-    sharpness: float = 5.0
+    launch: float = 1.47
+    overlap_gain: float = 0.552
+    cluster: float = 0.152
+    memory: float = 3.31e-07
+    uneven_cluster: float = 0.0438
+    token_scale: float = 0.00338
+    tensor: float = 0.000481
+    decode_issue: float = 0.000901
+    scale_issue: float = 0.000239
+    stage_issue: float = 0.0436
+    l2: float = 5.27e-06
+    chain_tensor: float = 0.00024
+    chain_decode: float = 0.000776
+    chain_scale: float = 0.000542
+    chain_wait: float = 0.0527
+    chain_stage: float = 0.0478
+    load_latency: float = 0.578
+    power_tensor: float = 0.000152
+    power_instruction: float = 0.000759
+    tile: float = 0.648
+    staged_output: float = 5.14e-05
+    direct_output: float = 0.000178
+    split_output: float = 0.00012
+    sharpness: float = 2.54
 
     def estimate(self, w: HopperWork) -> float:
         issue = w.decode_instructions * self.decode_issue + w.scale_instructions * self.scale_issue
+        issue = issue + w.token_scales * self.token_scale
         chain = w.mma_cycles * self.chain_tensor + w.waits * self.chain_wait + w.stages * self.chain_stage
         chain = chain + w.decode_instructions * self.chain_decode + w.scale_instructions * self.chain_scale
         power = (
@@ -77,8 +83,9 @@ class HopperRates:
             w.tiles_per_sm * w.tile_bytes * self.l2,
             w.rounds * chain,
             w.rounds * w.stages / w.stages_in_flight * self.load_latency,
-            w.mean_tiles_per_sm * (w.groups * power + w.tile_bytes * self.power_byte),
+            w.mean_tiles_per_sm * w.groups * power,
         )
+        loop = loop * (1 + w.uneven_cluster * self.uneven_cluster)
         outputs = w.staged_outputs * self.staged_output + w.direct_outputs * self.direct_output
         epilogue = self.tile + outputs + w.split_outputs * self.split_output
         fixed = self.launch - w.overlaps_launch * self.overlap_gain + (w.cluster - 1) * self.cluster + epilogue
@@ -94,51 +101,46 @@ class DecodeWork:
     """The tiles of K that each wave multiplies."""
     stages: float
     weight_instructions: float
-    """For one turn, like the next three."""
+    """For one turn, like the next two."""
     token_instructions: float
-    weight_bytes: float
     token_bytes: float
-    quantizes: float
-    """1 under `a_quant`."""
+    bytes_in_flight: float
+    """Of weights, on a multiprocessor."""
     k_tiles: float
     overlaps_launch: float
-    """The share of the next kernel's blocks that fit beside this one's."""
+    """1 if a block of the next kernel can start before the multiprocessor is empty."""
     memory_bytes: float
 
 
 @dataclass(frozen=True)
 class DecodeRates:
-    launch: float = 1.5
-    overlap_gain: float = 0.5
-    memory: float = 3.2e-7
-    weight_issue: float = 2e-4
-    token_issue: float = 2e-4
-    turn_issue: float = 0.012
-    wave_issue: float = 0.03
-    l2_weight: float = 1.3e-5
-    l2_token: float = 1.3e-5
-    chain_instruction: float = 1e-3
-    chain_quantize: float = 0.2
-    load_latency: float = 0.6
-    round: float = 0.5
-    sharpness: float = 4.0
+    launch: float = 0.922
+    overlap_gain: float = 0.14
+    memory: float = 3.34e-07
+    weight_issue: float = 0.000181
+    token_issue: float = 0.000422
+    wave_issue: float = 0.0258
+    l2: float = 4.3e-06
+    chain_instruction: float = 0.000987
+    shallow_ring: float = 635.0
+    drain: float = 0.066
+    load_latency: float = 0.27
+    round: float = 1.41
+    sharpness: float = 2.03
 
     def estimate(self, w: DecodeWork) -> float:
-        issue = w.weight_instructions * self.weight_issue + w.token_instructions * self.token_issue + self.turn_issue
-        chain = (
-            w.weight_instructions + w.token_instructions
-        ) * self.chain_instruction + w.quantizes * self.chain_quantize
-        return (
-            self.launch
-            - w.overlaps_launch * self.overlap_gain
-            + _soft_max(
-                self.sharpness,
-                w.memory_bytes * self.memory,
-                w.blocks_per_sm * (w.k_tiles * issue + w.waves * self.wave_issue),
-                w.blocks_per_sm * w.k_tiles * (w.weight_bytes * self.l2_weight + w.token_bytes * self.l2_token),
-                w.rounds * (self.round + w.turns * (chain + self.load_latency / w.stages)),
-            )
+        issue = w.weight_instructions * self.weight_issue + w.token_instructions * self.token_issue
+        chain = (w.weight_instructions + w.token_instructions) * self.chain_instruction
+        memory = w.memory_bytes * self.memory * (1 + self.shallow_ring / w.bytes_in_flight)
+        busy = _soft_max(
+            self.sharpness,
+            memory,
+            w.blocks_per_sm * (w.k_tiles * issue + w.waves * self.wave_issue),
+            w.blocks_per_sm * w.k_tiles * w.token_bytes * self.l2,
+            w.rounds * (self.round + w.turns * (chain + self.load_latency / w.stages)),
         )
+        # The last turn's arithmetic overlaps no load.
+        return self.launch - w.overlaps_launch * self.overlap_gain + busy + chain * self.drain
 
 
 def _soft_max(sharpness: float, *times: float) -> float:

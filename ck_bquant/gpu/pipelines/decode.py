@@ -12,6 +12,7 @@ from ck_bquant.gpu.operands import KernelProblem, Layout, QuantizedType, a_matri
 from ck_bquant.gpu.pipelines.base import (
     FRAGMENT_BYTES,
     FRAGMENT_TOKENS,
+    REGISTERS_PER_SM,
     Pipeline,
     Rule,
     Sizes,
@@ -50,16 +51,20 @@ class Decode(Pipeline):
 
     @classmethod
     def candidates(cls, problem: KernelProblem, target: Target, *, exhaustive: bool) -> Iterator[Config]:
-        depths = ((128, 2), (128, 3), (256, 2), (64, 2))
+        depths = ((128, 2), (128, 3), (256, 2))
         for m, n, waves, (k, stages) in itertools.product(
             (1, 2, 4, 8, 16, 32), (16, 32, 48, 64), (2, 4, 8, 16), depths
         ):
-            if (waves == 2 and not problem.is_grouped) or (k == 256 and n > 32) or (k == 64 and m < 16):
+            if (
+                (waves == 2 and not problem.is_grouped)
+                or (k == 256 and (n > 32 or m > 8))
+                or (problem.a_quant and m > 4)
+            ):
                 continue
             config = Config(cls.name, m, n, k, waves, stages, prefetch_k=0 if problem.is_grouped else 1024)
-            # As many blocks as fit, up to the count that leaves each thread 128 registers (64 in the lightest).
-            most = min(8, (32 if m * n <= 16 * 8 and waves == 16 else 16) // waves)
-            fitting = (replace(config, blocks_per_sm=count) for count in range(most, 0, -1))
+            # As many blocks as fit, and leave each thread the registers that it needs.
+            most = REGISTERS_PER_SM // (waves * WAVE_SIZE * cls(problem, config, target)._needed_registers)
+            fitting = (replace(config, blocks_per_sm=count) for count in range(min(most, 8), 0, -1))
             yield from itertools.islice((each for each in fitting if not cls(problem, each, target).fault()), 1)
 
     def tile_rules(self) -> list[Rule]:
@@ -109,13 +114,24 @@ class Decode(Pipeline):
             stages=c.stages,
             weight_instructions=slabs * (decoding + fragments * (c.k / 16 + runs * 4 * (1 + p.has_token_scales))),
             token_instructions=fragments * c.k / 32 + c.m * c.k * p.token_bytes / 256 + widening,
-            weight_bytes=self.weight_bytes(c.n, c.k),
             token_bytes=min(c.m, sizes.m / m_tiles) * c.k * p.token_bytes,
-            quantizes=p.a_quant is not None,
+            bytes_in_flight=min(per_sm, c.blocks_per_sm)
+            * self.weight_bytes(c.n, min(sizes.k, c.waves * c.stages * c.k)),
             k_tiles=ceil_div(sizes.k, c.k),
-            overlaps_launch=min(1, max(0, c.blocks_per_sm / per_sm - 1)),
+            overlaps_launch=c.blocks_per_sm > 1,
             memory_bytes=self.memory_bytes(sizes),
         )
+
+    @property
+    def _needed_registers(self) -> int:
+        """Enough not to spill, from the assembler's reports."""
+        c, p = self.config, self.problem
+        runs = c.k // p.scale_run(c.k)
+        streams = ceil_div(c.n, WAVE_SIZE) * (1 + p.b.has_zeros) + p.has_token_scales
+        if (c.n, runs, streams, p.b_layout) == (SLAB_ROWS, 1, 1, Layout.shuffled) and c.m <= 4 and c.waves == 16:
+            return 64
+        plain_reader = (p.b_layout is not Layout.shuffled) * (8 + c.n // 2)
+        return max(128, 64 + 8 * self._fragments + c.m + 3 * c.stages * runs * streams + plain_reader)
 
     @property
     def _fragments(self) -> int:

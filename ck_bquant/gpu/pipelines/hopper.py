@@ -31,7 +31,11 @@ from ck_bquant.problem import Problem
 _GROUP_WAVES = 4
 _LONGEST_FP8_RUN = 128
 _MOST_PASS_TOKENS = 128
+_SCALE_THREADS = 64
 _MOST_STAGES = 10
+_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 208, 256)
+_GROUPED_WIDTHS = (80, 144)
+"""A little over a power of two, which suits the spread of group sizes. For dense problems they add only kernels."""
 _ROWS_AND_WAVES = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8), (256, 16))
 
 
@@ -59,23 +63,34 @@ class Hopper(Pipeline):
 
     @classmethod
     def candidates(cls, problem: KernelProblem, target: Target, *, exhaustive: bool) -> Iterator[Config]:
-        widths = (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 208, 256)
-        clusters = ((1, 1), (2, 1), (3, 1), (4, 1), (8, 1), (1, 2))
-        for m, (n, waves), (split_k, multicast), blocks in itertools.product(widths, _ROWS_AND_WAVES, clusters, (1, 2)):
-            if (multicast > 1 and m < 128) or (split_k > 2 and m > 128) or (blocks > 1 and m > 64):
+        is_fp8 = problem.has_token_scales
+        clusters = [*((split_k, 1) for split_k in (1, 2, 3, 4, 8)), (1, 2)]
+        prefetch_k = 0 if problem.is_grouped or problem.transposed else 512
+        for m, (n, waves), (split_k, multicast), blocks in itertools.product(
+            _WIDTHS, _ROWS_AND_WAVES, clusters, (1, 2)
+        ):
+            config = Config(cls.name, m, n, 128, waves, 2, split_k, multicast, blocks, prefetch_k)
+            pointless = (
+                blocks > 1 and (m > 64 or waves > 8 or config.split_k > 2),
+                config.split_k > 2 and (m > 128 or waves > 8 or problem.transposed),
+                config.split_k > 4 and n > 64,
+                config.multicast > 1 and m < 48,
+                problem.transposed and (m < 32 or n > 128 * waves // 8),
+                not exhaustive and not problem.is_grouped and m in _GROUPED_WIDTHS,
+            )
+            if any(pointless):
                 continue
             # Longer stages mean fewer barriers, so take the longest of which enough fit.
-            depths = (256, 128, 64) if m * problem.token_bytes <= 64 and problem.b.element.bits == 4 else (128, 64)
-            configs = (
-                Config(
-                    cls.name, m, n, k, waves, 2, split_k, multicast, blocks, prefetch_k=0 if problem.is_grouped else 512
-                )
-                for k in depths
+            is_light = m * problem.token_bytes + n * problem.b.element.bits // 8 <= (224 if is_fp8 else 160)
+            stages = (
+                cls(problem, replace(config, k=k), target)._with_most_stages() for k in (256, 128, 64)[not is_light :]
             )
             deep = (
-                each for config in configs if (each := cls(problem, config, target)._with_most_stages()).stages >= 3
+                each
+                for each in stages
+                if each.stages >= (4 if each.k == 256 else 3) and cls(problem, each, target)._has_room
             )
-            yield from deep if exhaustive else itertools.islice(deep, 1)
+            yield from itertools.islice(deep, 2 if exhaustive else 1)
 
     def tile_rules(self) -> list[Rule]:
         c, p = self.config, self.problem
@@ -87,7 +102,7 @@ class Hopper(Pipeline):
             (c.k in (64, 128, 256) and c.k * p.token_bytes >= 128, "k of 128 or 256, or 64 for 16-bit A"),
             (2 <= c.stages <= 32, "2 to 32 stages"),
             (
-                c.split_k <= 8 and c.multicast <= 2 and 1 in (c.split_k, c.multicast),
+                c.cluster == c.split_k <= 8 or (c.cluster, c.split_k) == (2, 1),
                 "a split up to 8, or a multicast of 2",
             ),
             (c.cluster == 1 or not p.is_grouped, "no split or multicast for groups"),
@@ -133,7 +148,13 @@ class Hopper(Pipeline):
         c, p = self.config, self.problem
         tiles = sizes.likely_m_tiles(c.m) * ceil_div(sizes.n, c.n * c.multicast) * c.cluster
         # Clusters stay within a group of 16 or 18 multiprocessors, so those of three or more leave some out.
-        usable = max(1, self.target.multiprocessors * (1 if c.cluster <= 2 else 0.91) // c.cluster) * c.cluster
+        usable = (
+            max(
+                1,
+                self.target.multiprocessors * (1 if c.cluster <= 2 else 0.89 if c.cluster == 3 else 0.91) // c.cluster,
+            )
+            * c.cluster
+        )
         per_sm = math.ceil(tiles / usable) if sizes.groups == 1 else max(1, tiles / usable + 0.5)
         outputs = c.m * c.n / p.rows_per_output
         return HopperWork(
@@ -146,6 +167,7 @@ class Hopper(Pipeline):
             decode_instructions=self._decode_instructions,
             scale_instructions=self._scale_instructions,
             waits=self._has_partial_sums * ceil_div(self._slabs * c.m, _MOST_PASS_TOKENS) * 128 / self._scale_run,
+            token_scales=self._token_scale_loads,
             stages=128 / c.k,
             stages_in_flight=c.stages - 1,
             tile_bytes=c.m * 128 * p.token_bytes / c.multicast + self.weight_bytes(c.n, 128),
@@ -153,6 +175,7 @@ class Hopper(Pipeline):
             direct_outputs=outputs * (not self._stages_out) / c.split_k,
             split_outputs=c.m * c.n * (c.split_k - 1) / c.split_k,
             cluster=c.cluster,
+            uneven_cluster=c.cluster > 2,
             overlaps_launch=per_sm < c.blocks_per_sm,
             memory_bytes=self.memory_bytes(sizes),
         )
@@ -171,8 +194,10 @@ class Hopper(Pipeline):
             rows, width = (half, c.k) if p.b_layout is Layout.along_k else (c.k, half)
             maps.append(_tensor_map(1, "b", b, 1, rows, self.weight_bytes(1, width)))
         if self._stages_out and not p.out_quant:
-            out = ByteMatrix(problem.m, problem.out_columns * 2, max(problem.out.strides[0], problem.out_columns) * 2)
-            maps.append(_tensor_map(2, "out", out, 2, c.m, c.n // p.rows_per_output // self._groups * 2))
+            rows, width = (problem.n, problem.m) if p.transposed else (problem.m, problem.out_columns)
+            out = ByteMatrix(rows, width * 2, max(problem.out.strides[0], width) * 2)
+            rows, width = (c.m, c.n // p.rows_per_output // self._groups)[:: -1 if p.transposed else 1]
+            maps.append(_tensor_map(2, "out", out, 2, rows, width * 2))
         return tuple(maps)
 
     def _with_most_stages(self) -> Config:
@@ -194,7 +219,12 @@ class Hopper(Pipeline):
     def _stages_out(self) -> bool:
         """For a narrow tile the extra barriers cost more than the wide stores save."""
         c, p = self.config, self.problem
-        return p.aligned_out_rows and p.out_dtype.itemsize == 2 and c.split_k == 1 and (c.m >= 48 or bool(p.out_quant))
+        return (
+            p.aligned_out_rows
+            and p.out_dtype.itemsize == 2
+            and c.split_k == 1
+            and (c.m >= (32 if p.transposed else 48) or bool(p.out_quant))
+        )
 
     @cached_property
     def _scale_run(self) -> int:
@@ -209,12 +239,19 @@ class Hopper(Pipeline):
         return p.has_token_scales or not (p.b.block_k == WHOLE_AXIS or scales_weights)
 
     @cached_property
+    def _band_tokens(self) -> int:
+        """As Ring::band_tokens: how many tokens the kernel gives one scale."""
+        a = self.problem.a
+        band = math.gcd(self.config.m, a.block_rows) if isinstance(a, QuantizedType) else 1
+        return band if band >= 16 else 1
+
+    @cached_property
     def _bands(self) -> int:
         """As Ring::has_bands decides: how many scales B has in a tile if they go into the tokens' scales, else 0."""
         c, p = self.config, self.problem
         band_rows = math.gcd(c.n // p.halves, 128, p.b.block_rows)
         per_run = isinstance(p.a, QuantizedType) and p.a.block_k != WHOLE_AXIS
-        return c.n // band_rows if per_run and band_rows >= 64 and not p.b.has_zeros else 0
+        return c.n // band_rows if per_run and self._band_tokens == 1 and band_rows >= 64 and not p.b.has_zeros else 0
 
     @cached_property
     def _decode_instructions(self) -> int:
@@ -229,14 +266,22 @@ class Hopper(Pipeline):
     @cached_property
     def _scale_instructions(self) -> float:
         a = self.problem.a
-        has_two_factors = isinstance(a, QuantizedType) and a.block_k != WHOLE_AXIS and not self._bands
+        has_two_factors = (
+            isinstance(a, QuantizedType) and a.block_k != WHOLE_AXIS and not self._bands and self._band_tokens == 1
+        )
         return self._has_partial_sums * (1 + has_two_factors) * self._slabs * self.config.m / 2 * 128 / self._scale_run
+
+    @cached_property
+    def _token_scale_loads(self) -> float:
+        a = self.problem.a
+        per_run = isinstance(a, QuantizedType) and a.block_k != WHOLE_AXIS and self._band_tokens == 1
+        return per_run * self._slabs * self.config.m / 4 * 128 / self._scale_run
 
     @cached_property
     def _stage_bytes(self) -> int:
         c, p = self.config, self.problem
         rows = 0 if self._bands else c.n * self.row_scale_bytes
-        tokens = (self._bands or p.has_token_scales) * max(c.m, 16) * 4
+        tokens = (self._bands or p.has_token_scales) * max(c.m // self._band_tokens, 16) * 4
         barriers = 16
         return (
             c.m * c.k * p.token_bytes
@@ -262,6 +307,18 @@ class Hopper(Pipeline):
             slabs = slabs if slabs * c.m <= _MOST_PASS_TOKENS else 1
             partial = slabs * c.m // (4 if c.m > _MOST_PASS_TOKENS else 2)
         return self._slabs * c.m // 2 + partial + slabs * min(c.k, 128) * p.token_bytes // 8 + 24
+
+    @property
+    def _has_room(self) -> bool:
+        """Whether the assembler's reports say that it will neither spill nor serialize."""
+        c, p = self.config, self.problem
+        streams = ceil_div(c.n, _SCALE_THREADS) * (1 + p.b.has_zeros) + p.has_token_scales * ceil_div(
+            c.m // self._band_tokens, _SCALE_THREADS
+        )
+        loaders_fit = 16 + streams * (2 + c.k // self._scale_run) <= self._registers[0]
+        reads_broadcasts = p.b_layout is Layout.along_k and not (p.has_token_scales and p.b.element.bits == 8)
+        margin = 8 * (c.waves == 16) + 16 * self._slabs * reads_broadcasts
+        return loaders_fit and self._needed_registers + margin <= self._registers[1]
 
     @property
     def _launch_registers(self) -> int:

@@ -20,15 +20,13 @@ from ck_bquant.scheme import Scheme
 _OPERANDS = ("x", "residual", "weight", "offsets", "partials", "sum", "out", "scales", "band_out", "band_scales")
 _VECTOR_INPUTS = ("x", "residual", "weight")
 _ROW_SHARED_BYTES = 128
-_REGISTERS = 1 << 16  # of a multiprocessor
 
 _SOURCE = """\
 #include "ck_bquant/quant/{header}.hpp"
 
 namespace ck_bquant::quant {{
 
-constexpr Policy policy{{.threads = {policy.threads}, .lanes = {policy.lanes}, .pieces = {policy.pieces},
-                        .blocks_per_sm = {blocks_per_sm}}};
+constexpr Policy policy{{.threads = {policy.threads}, .lanes = {policy.lanes}, .pieces = {policy.pieces}}};
 constexpr bool aligned = {aligned};
 using Kernel = {kernel};
 static_assert(Kernel::shared_bytes == {shared_bytes});
@@ -114,13 +112,10 @@ class Job:
     ) -> Launch:
         aligned = self._is_aligned()
         words = [word for word in re.findall(r"\w+", kernel.replace("-1", "all")) if word not in ("policy", "aligned")]
-        registers = self.config.registers
-        blocks_per_sm = max(_REGISTERS // (self.policy.threads * registers), 1) if registers else 1
-        name = "_".join((*words, f"{self.policy}_b{blocks_per_sm}", "aligned" if aligned else "strided"))
+        name = "_".join((*words, str(self.policy), "aligned" if aligned else "strided"))
         source = _SOURCE.format(
             header=header,
             policy=self.policy,
-            blocks_per_sm=blocks_per_sm,
             aligned=str(aligned).lower(),
             kernel=kernel,
             shared_bytes=shared_bytes,

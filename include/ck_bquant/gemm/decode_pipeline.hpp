@@ -138,9 +138,10 @@ class DecodePipeline {
       CK_UNROLL
       for (int f = 0; f < fragments && step % 2 == 0; ++f) {
         // A tile of under eight tokens repeats them; the extra sums are never stored.
-        const u32 token = (f * fragment_tokens + lane % 8) % tile.m;
-        tokens[f] =
-            arch::load_matrices(token_tile + Tokens::Tile::offset(token, (first_step + step) * 32 + lane / 8 * 16));
+        using Tile = typename Tokens::Tile;
+        const u32 own = Tile::offset(lane % 8 % tile.m, lane / 8 * 16);
+        tokens[f] = arch::load_matrices(token_tile +
+                                        Tile::sum(own, Tile::offset(f * fragment_tokens, (first_step + step) * 32)));
       }
       CK_UNROLL
       for (int s = 0; s < slabs; ++s) {

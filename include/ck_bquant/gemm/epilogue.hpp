@@ -7,12 +7,13 @@
 namespace ck_bquant {
 
 // Finishes a lane's two adjacent rows of B, and under a gated activation the same rows of the second half.
-// Pipelines make it before their main loop, which hides its loads.
+// Making one loads its biases, so a pipeline does that before its main loop, or else calls prefetch() there.
 template <class Problem, Policy policy>
 class ActivationEpilogue {
  public:
   using Out = typename Problem::Out;
   using OutQuant = typename Problem::OutQuant;
+  static constexpr bool is_transposed = false;
   static constexpr int halves = halves_of(Problem::activation);
   static constexpr int rows_per_column = is_interleaved(Problem::activation) ? 2 : 1;
   using Values = Vector<Out, 2 / rows_per_column>;
@@ -26,6 +27,14 @@ class ActivationEpilogue {
       const auto* in_first_group = args.bias.at<const typename Problem::Bias>(0, i / 2 * args.n + n + i % 2);
       if (n + i % 2 < work.n_end) bias[i / 2][i % 2] = in_first_group[work.group * args.group_strides.bias];
     }
+  }
+
+  static CK_DEVICE void prefetch(const GemmArgs& args, const Work& work) {
+    const int half = arch::thread_index() % halves, row = work.n + arch::thread_index() / halves * 2;
+    if (!args.bias.data || work.group == Work::no_group || row >= min(work.n_end, work.n + policy.tile.n / halves))
+      return;
+    arch::prefetch_to_l2(args.bias.at<const typename Problem::Bias>(0, half * args.n + row) +
+                         work.group * args.group_strides.bias);
   }
 
   // The outputs of the lane's first or second token. With one half, `second` is `first`.

@@ -15,7 +15,7 @@ class HopperPipeline {
   using Writer = conditional<(policy.split_k > 1), hopper::SplitWriter<Loop, policy, Epilogue>,
                              conditional<policy.staged_out, hopper::StagedWriter<Loop, policy, Epilogue>,
                                          hopper::DirectWriter<Loop, policy, Epilogue>>>;
-  static constexpr bool is_clustered = policy.split_k > 1 || policy.multicast > 1;
+  static constexpr bool is_clustered = policy.cluster() > 1;
 
   struct Shared {
     typename Ring::Tiles tiles;
@@ -63,11 +63,12 @@ class HopperPipeline {
     arch::let_next_kernel_start();
     for (Scheduler scheduler(args.gemm); !scheduler.done(); scheduler.advance()) {
       const Work work = scheduler.work();
+      Epilogue::prefetch(args.gemm, work);
       Result result{};
+      loop.accumulate(result.sums, work);
       CK_UNROLL
       for (int unit = 0; unit < Result::units; ++unit)
         result.epilogues[unit] = {args.gemm, work, loop.even_row(unit * Result::halves)};
-      loop.accumulate(result.sums, work);
       Writer::write(args, work, loop, result, shared.writer_buffer, shared.writer_barriers[wave], wave);
     }
     Writer::finish();

@@ -3,12 +3,14 @@
 
 #include "ck_bquant/gemm/epilogue.hpp"
 #include "ck_bquant/gemm/scheduler.hpp"
+#include "ck_bquant/gemm/transposed_epilogue.hpp"
 
 namespace ck_bquant {
 
 // The scheduler says which tiles a block computes, the pipeline sums them, and the epilogue finishes them.
 template <class Problem, Policy policy, template <class, Policy, class, class> class Pipeline,
-          template <Policy, int> class Scheduler, class Epilogue = ActivationEpilogue<Problem, policy>>
-using GemmKernel = Pipeline<Problem, policy, Scheduler<policy, policy.tile.n / Epilogue::halves>, Epilogue>;
+          template <Policy, int> class Scheduler, template <class, Policy> class Epilogue>
+using GemmKernel = Pipeline<Problem, policy, Scheduler<policy, policy.tile.n / halves_of(Problem::activation)>,
+                            Epilogue<Problem, policy>>;
 
 }  // namespace ck_bquant

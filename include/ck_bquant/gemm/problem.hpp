@@ -65,6 +65,8 @@ struct Policy {
   bool staged_out = false;  // out leaves through shared memory
   int loader_registers = 0, multiplier_registers = 0;  // of each thread, where the two trade them; else 0
   Product product = Product::scaled_weights;
+
+  CK_HOST_DEVICE constexpr int cluster() const { return split_k * multicast; }
 };
 
 // From one group's matrix to the next, in elements.

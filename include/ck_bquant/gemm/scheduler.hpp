@@ -46,8 +46,8 @@ class PersistentScheduler {
   }
 
  private:
-  static_assert(policy.split_k == 1 || policy.multicast == 1);
-  static constexpr u32 cluster = policy.split_k * policy.multicast;
+  static constexpr u32 cluster = policy.cluster();
+  static_assert(policy.split_k == 1 || policy.multicast == 1, "a cluster has one purpose");
   const GemmArgs& args;
   u32 m_tiles, n_tiles, index;
 };
@@ -100,7 +100,7 @@ class GroupedScheduler {
   }
 
  private:
-  static_assert(policy.split_k == 1 && policy.multicast == 1);
+  static_assert(policy.cluster() == 1);
   static constexpr int groups_per_lane = 4;
 
   // Clamped, so that no offset leads outside a buffer.

@@ -30,7 +30,7 @@ class DispatchKernel {
 
  public:
   using Args = moe::Args;
-  static constexpr int threads = policy.threads, blocks_per_sm = policy.blocks_per_sm, shared_bytes = sizeof(Shared);
+  static constexpr int threads = policy.threads, blocks_per_sm = 1, shared_bytes = sizeof(Shared);
 
   static CK_DEVICE void run(const Args& args) {
     Shared& shared = view_as<Shared>(arch::shared_memory());

@@ -120,7 +120,7 @@ struct NoWriter {
 template <Policy policy, class X, bool aligned, class Bands, class RowScheme, class BandScheme>
 struct BandKernel {
   using Args = QuantArgs;
-  static constexpr int threads = policy.threads, blocks_per_sm = policy.blocks_per_sm;
+  static constexpr int threads = policy.threads, blocks_per_sm = 1;
   static constexpr int shared_bytes = threads * sizeof(Piece<X>);
   static_assert(threads / policy.lanes * policy.pieces == Bands::rows);
 

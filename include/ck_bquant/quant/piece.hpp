@@ -37,7 +37,6 @@ struct Policy {
   int threads;
   int lanes;   // side by side along a row
   int pieces;  // that a lane holds
-  int blocks_per_sm;
 };
 
 // Blocks start in the order of their indices, so this is the order in which memory is walked.

@@ -77,6 +77,18 @@ class ScaleCursor {
     return stored;
   }
 
+  // Whether load_run() may read the next `count` blocks.
+  template <int count>
+  CK_DEVICE bool has_run() const {
+    using Run = Vector<typename B::Scale, count>;
+    return scale_stride == 1 && k + (count - 1) * B::block.k < k_end &&
+           reinterpret_cast<u64>(scale) % alignof(Run) == 0;
+  }
+  template <int count>
+  CK_DEVICE Vector<typename B::Scale, count> load_run() const {
+    return view_as<Vector<typename B::Scale, count>>(scale);
+  }
+
   // Asks L2 for the scales at every `distance` over the next `length` of K.
   template <int distance>
   CK_DEVICE void prefetch(int length) const {

@@ -28,15 +28,34 @@ class ScaleStream {
 
   CK_DEVICE void load(Batch& batch) {
     CK_UNROLL
-    for (int i = 0; i < runs * rows; ++i) {
-      const int run = i / max(rows, 1), row = i % max(rows, 1);
-      batch.scales[run][row] = cursors[row].load();
-      cursors[row].template advance<run_k>();
-      if (skip_k && run == runs - 1) cursors[row].template advance<skip_k>();
+    for (int row = 0; row < rows; ++row) {
+      CK_UNROLL
+      for (int run = 0; run < runs; run += together) load_together(batch, run, row);
+      if constexpr (skip_k != 0) cursors[row].template advance<skip_k>();
     }
   }
 
  private:
+  // Where a row's scales are neighbours, each lane's load is a cache line of its own. That takes as long from shared
+  // memory's data path as a full one, so one load fetches several.
+  static constexpr int together =
+      Operand::block.k == run_k && sizeof(typename Operand::Scale) == 4 && !Operand::has_zeros && runs % 4 == 0 ? 4 : 1;
+
+  CK_DEVICE void load_together(Batch& batch, int first_run, int row) {
+    ScaleCursor<Operand>& cursor = cursors[row];
+    if (together > 1 && cursor.template has_run<together>()) {
+      const auto scales = cursor.template load_run<together>();
+      CK_UNROLL
+      for (int i = 0; i < together; ++i) batch.scales[first_run + i][row].scale = scales[i];
+      return cursor.template advance<together * run_k>();
+    }
+    CK_UNROLL
+    for (int i = 0; i < together; ++i) {
+      batch.scales[first_run + i][row] = cursor.load();
+      cursor.template advance<run_k>();
+    }
+  }
+
   ScaleCursor<Operand> cursors[max(rows, 1)];
 };
 

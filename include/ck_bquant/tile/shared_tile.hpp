@@ -19,6 +19,14 @@ struct SharedTile {
     const u32 swizzle = swizzled ? row * panel_width / 128 % (panel_width / 16) * 16 : 0;
     return (byte / panel_width * rows + row) * panel_width + (byte % panel_width ^ swizzle);
   }
+
+  // The offset of a sum of two places, given theirs; the rows must add without a carry, and so must the bytes.
+  // With a lane's part in `first` and a constant in `second`, many accesses share a few registers; a 64-bit sum
+  // cannot wrap, so the rest of the constant goes into the instruction.
+  static CK_HOST_DEVICE constexpr u64 sum(u32 first, u32 second) {
+    constexpr u32 swizzled_bits = swizzled ? panel_width - 16 : 0;
+    return u64(first ^ (second & swizzled_bits)) + (second & ~swizzled_bits);
+  }
 };
 
 }  // namespace ck_bquant

@@ -44,7 +44,7 @@ class TileWindow {
     for (u32 first = 0; first < chunks; first += arch::wave_size) {
       const int row = first / chunks_per_row, chunk = first % chunks_per_row;
       if (row >= rows_left) continue;
-      arch::copy_async(tile + Tile::offset(lane_row() + row, (lane_chunk() + chunk) * 16),
+      arch::copy_async(tile + Tile::sum(Tile::offset(lane_row(), lane_chunk() * 16), Tile::offset(row, chunk * 16)),
                        source + row * pitch + chunk * 16, chunk < chunks_left);
     }
   }

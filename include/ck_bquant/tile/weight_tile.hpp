@@ -57,7 +57,9 @@ struct WeightTile<Element, Layout::along_k, rows, k> : AdjacentSlabs, PlainBytes
     for (int step = 0; step < steps; step += steps_per_chunk) {
       CK_UNROLL
       for (int row = 0; row < 2; ++row) {
-        const u32 offset = Tile::offset(even_row(slab) + row, (first_step + step) / steps_per_chunk * 16);
+        const u64 offset =
+            Tile::sum(Tile::offset(even_row(0), 0), Tile::offset(row, (first_step + step) / steps_per_chunk * 16)) +
+            Tile::offset(slab * slab_rows, 0);
         const auto chunk = view_as<Vector<u32, 4>>(tile + offset);
         CK_UNROLL
         for (int i = 0; i < 2 * steps_per_chunk; ++i) codes[step + i / 2][i % 2 * 2 + row] = pair_from(chunk, i);

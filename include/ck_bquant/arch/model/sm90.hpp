@@ -51,6 +51,12 @@ struct Barrier {
   void init(int arrivals);
   void arrive();
   void arrive_at_peer(int rank);
+  void arrive_if(bool condition) {
+    if (condition) arrive();
+  }
+  void arrive_at_peer_if(bool condition, int rank) {
+    if (condition) arrive_at_peer(rank);
+  }
   void arrive_expecting(int bytes);
   void wait(u32 parity);
 };

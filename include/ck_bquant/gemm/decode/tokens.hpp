@@ -25,12 +25,13 @@ struct Tokens {
   // The whole wave calls this. It fills in the scales only if it quantizes.
   static CK_DEVICE void widen(const u8* stored, Widened& widened) {
     constexpr u32 piece = 8, pieces_per_row = k / piece, pieces = rows * pieces_per_row;
+    const u32 lane = arch::lane_index(), lane_row = lane / pieces_per_row % rows, at_k = lane % pieces_per_row * piece;
+    const bool is_spare_lane = pieces < arch::wave_size && lane >= pieces;
     CK_UNROLL
-    for (u32 first = 0; first < pieces; first += arch::wave_size) {
-      const u32 index = first + arch::lane_index(), row = index / pieces_per_row % rows,
-                at_k = index % pieces_per_row * piece;
-      const bool is_spare_lane = pieces < arch::wave_size && index >= pieces;
-      const u8* source = stored + StoredTile::offset(row, at_k * sizeof(Stored));
+    for (u32 first_row = 0; first_row < rows; first_row += arch::wave_size / pieces_per_row) {
+      const u32 row = first_row + lane_row;
+      const u8* source = stored + StoredTile::sum(StoredTile::offset(lane_row, at_k * sizeof(Stored)),
+                                                  StoredTile::offset(first_row, 0));
       Vector<u32, 4> values;
       if constexpr (has_stored_scales) {
         values = to_fp16<Stored>(view_as<Vector<u32, 2>>(source));
@@ -40,7 +41,9 @@ struct Tokens {
         values = to_fp16<typename A::Scheme::Element>(quantized.codes);
         if (at_k % scale_k == 0 && !is_spare_lane) widened.scales[at_k / scale_k][row] = to_float(quantized.scale);
       }
-      if (!is_spare_lane) view_as<Vector<u32, 4>>(widened.tile + Tile::offset(row, at_k * sizeof(T))) = values;
+      if (!is_spare_lane)
+        view_as<Vector<u32, 4>>(
+            widened.tile + Tile::sum(Tile::offset(lane_row, at_k * sizeof(T)), Tile::offset(first_row, 0))) = values;
     }
   }
 

@@ -54,6 +54,7 @@ class MainLoop {
   // Two or more chunks to a stage let the two chunks in flight keep their own registers.
   static constexpr int chunk_k = min(min(tile.k / 2, 64), run_k);
   static constexpr int chunks = run_k / chunk_k;
+  static constexpr int jobs = runs * passes;  // of a stage
   using Chunk = WeightFragment[pass_slabs][chunk_k / step];
 
  public:
@@ -66,32 +67,31 @@ class MainLoop {
   // `sums` starts at zero.
   CK_DEVICE void accumulate(Sums& sums, const Work& work) {
     if (work.k >= work.k_end) return;
-    PassSums partial;
-    PassSums& products = products_in(sums, partial);
-    u32 previous_slot = 0;
+    // Before the first job there is nothing to promote; these zeros and this stage's scales stand in for it.
+    PassSums partial = {};
+    u32 previous_slot = cursor.slot;
 
     for (int k = work.k; k < work.k_end; k += tile.k, previous_slot = cursor.slot, cursor.advance()) {
       control.wait_until_full(cursor);
       Chunk weights[chunks];
       CK_UNROLL
-      for (int i = 0; i < runs * passes * chunks; ++i) {
+      for (int i = 0; i < jobs * chunks; ++i) {
         const int job = i / chunks, pass = job % passes, chunk = i % chunks;
         const int chunk_start = job / passes * run_k + chunk * chunk_k;
-        if (pass % parts == 0) decode(weights[chunk], pass / parts, chunk_start);
-
         const bool restarts = has_partial_sums && chunk == 0;
-        if (restarts) wait_for(products);
-        if (restarts && job > 0) promote(sums, partial, cursor.slot, job - 1);
-        if (restarts && job == 0 && k != work.k) promote(sums, partial, previous_slot, runs * passes - 1);
-
-        multiply(products, weights[chunk], pass % parts, chunk_start, restarts);
-        if (chunks > 1 || !has_partial_sums) arch::wait_for_wgmmas<1>();
-        if (i == 0 && k != work.k) control.release(previous_slot);
+        if (pass % parts == 0) decode(weights[chunk], pass / parts, chunk_start);
+        if (restarts) promote(sums, partial, job ? cursor.slot : previous_slot, (job + jobs - 1) % jobs);
+        multiply(products_in(sums, partial), weights[chunk], pass % parts, chunk_start, restarts);
+        arch::wait_for_wgmmas<1>();
+        if (i == 0) control.release(previous_slot, k != work.k);
       }
     }
 
-    wait_for(products);
-    if constexpr (has_partial_sums) promote(sums, partial, previous_slot, runs * passes - 1);
+    if constexpr (has_partial_sums) {
+      promote(sums, partial, previous_slot, jobs - 1);
+    } else {
+      wait_for(sums);
+    }
     finish(sums, control.scales[previous_slot][0]);
     control.release(previous_slot);
   }
@@ -169,28 +169,54 @@ class MainLoop {
 
   static CK_DEVICE bool has_odd_row_first() { return Ring::is_fp8 && Fp8Reader::has_odd_row_first(); }
 
-  // Adds the scaled sums of a stage's `job`-th pass.
-  CK_DEVICE void promote(Sums& sums, const PassSums& partial, u32 slot, int job) const {
+  // Waits for a stage's `job`-th pass, and adds its scaled sums.
+  CK_DEVICE void promote(Sums& sums, PassSums& partial, u32 slot, int job) const {
     Scales& scales = control.scales[slot][job / passes];
+    const int pass_slab = job % passes / parts, first_fragment = job % parts * pass_fragments;
+    constexpr int count = pass_slabs * pass_fragments;
+    const auto token_scales_of = [&](int i) {
+      return token_scales(scales, pass_slab + i / pass_fragments, first_fragment + i % pass_fragments);
+    };
+
+    // A few scales load while the wgmmas still run. One for each token would take shared memory's bandwidth from them.
+    constexpr bool has_few_token_scales = Ring::band_tokens > 1;
+    Vector<float, 2> rows[pass_slabs], tokens[count];
     CK_UNROLL
-    for (int i = 0; i < pass_slabs * pass_fragments; ++i) {
-      const int s = i / pass_fragments, slab = job % passes / parts + s;
-      const int fragment = job % parts * pass_fragments + i % pass_fragments;
-      SumFragment& total = sums[slab][fragment];
-      const SumFragment& part = partial[s][i % pass_fragments];
-      if constexpr (Ring::has_bands) {
-        add_scaled(total, part, 1, 1, scales.token_pair(tile_row(slab) / Ring::band_rows, fragment));
+    for (int s = 0; s < pass_slabs; ++s) rows[s] = row_scales(scales, pass_slab + s);
+    CK_UNROLL
+    for (int i = 0; i < count && has_few_token_scales; ++i) tokens[i] = token_scales_of(i);
+    wait_for(partial);
+    CK_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const int s = i / pass_fragments, f = i % pass_fragments;
+      SumFragment& total = sums[pass_slab + s][first_fragment + f];
+      // Unchecked, the assembler would load all of them at once, and spill.
+      if (Ring::token_scaling == TokenScaling::with_rows && i % 8 == 0 && i > 0) arch::sync_wave();
+      if (!has_few_token_scales) tokens[i] = token_scales_of(i);
+      if constexpr (Ring::token_scaling == TokenScaling::with_rows && !is_same<typename B::Scale, e8m0>) {
+        // One register read fewer than multiplying the scales first, which only e8m0's extremes call for.
+        CK_UNROLL
+        for (int e = 0; e < 4; ++e) total[e] += partial[s][f][e] * rows[s][e / 2] * tokens[i][e % 2];
       } else {
-        const auto rows = scales.row_pair(tile_row(slab));
-        const float first = has_odd_row_first() ? rows[1].scale : rows[0].scale;
-        const float second = has_odd_row_first() ? rows[0].scale : rows[1].scale;
-        if constexpr (Ring::token_scaling == TokenScaling::with_rows) {
-          add_scaled(total, part, first, second, scales.token_pair(0, fragment));
-        } else {
-          add_scaled(total, part, first, second);
-        }
+        add_scaled(total, partial[s][f], rows[s][0], rows[s][1], tokens[i]);
       }
     }
+  }
+
+  // These two give 1 for a scale that enters elsewhere.
+  CK_DEVICE Vector<float, 2> row_scales(Scales& scales, int slab) const {
+    if constexpr (Ring::has_bands) return {1, 1};
+    const auto rows = scales.row_pair(tile_row(slab));
+    return {has_odd_row_first() ? rows[1].scale : rows[0].scale, has_odd_row_first() ? rows[0].scale : rows[1].scale};
+  }
+  CK_DEVICE Vector<float, 2> token_scales(Scales& scales, int slab, int fragment) const {
+    using enum TokenScaling;
+    if constexpr (Ring::token_scaling == in_bands) {
+      const float band = scales.token(0, fragment * fragment_tokens / Ring::band_tokens);
+      return {band, band};
+    }
+    if constexpr (Ring::token_scaling == none || Ring::token_scaling == at_the_end) return {1, 1};
+    return scales.token_pair(Ring::has_bands ? tile_row(slab) / Ring::band_rows : 0, fragment);
   }
 
   // Puts the rows in order, and applies the scales that span K.

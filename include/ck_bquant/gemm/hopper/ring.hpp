@@ -25,6 +25,7 @@ enum class TokenScaling {
   none,       // A has no scales
   with_rows,  // a token's scale times a row's
   alone,      // B has one scale for each band of rows, which the producer has put into the tokens' scales
+  in_bands,   // A has one scale for each band of tokens, so a lane's products with its rows' scales are few
   at_the_end  // a token has one scale for all of K, so runs need only the rows'
 };
 
@@ -51,11 +52,17 @@ struct Ring {
   static constexpr TokenScaling token_scaling = [] {
     if constexpr (!is_fp8) {
       return TokenScaling::none;
+    } else if (gcd(tile.m, A::block.n) >= 16) {
+      return TokenScaling::in_bands;
     } else if (A::block.k == whole_axis) {
       return TokenScaling::at_the_end;
     } else {
       return band_rows >= 64 && !B::has_zeros ? TokenScaling::alone : TokenScaling::with_rows;
     }
+  }();
+  static constexpr int band_tokens = [] {
+    if constexpr (token_scaling == TokenScaling::in_bands) return gcd(tile.m, A::block.n);
+    return 1;
   }();
   static constexpr bool has_bands = token_scaling == TokenScaling::alone;
   static constexpr int scaled_rows = has_bands ? 0 : tile.n;
@@ -65,7 +72,7 @@ struct Ring {
   struct Scales {
     using Row = BlockScale<B::has_zeros>;
     static constexpr int row_bytes = scaled_rows * sizeof(Row);
-    static constexpr int padded_tokens = max(tile.m, 16);
+    static constexpr int padded_tokens = max(tile.m / band_tokens, 16);
     alignas(16) u8 bytes[row_bytes + bands * padded_tokens * sizeof(float)];
 
     CK_DEVICE Row& row(u32 index) { return reinterpret_cast<Row*>(bytes)[index]; }
@@ -111,13 +118,14 @@ struct Ring {
     CK_DEVICE void wait_until_empty(Cursor at) { empty[at.slot].wait(at.parity ^ 1); }
 
     // Each consumer wave calls this once it has finished with a stage.
-    CK_DEVICE void release(u32 slot) {
+    // It takes a condition because a branch between wgmmas can make the assembler serialize them.
+    CK_DEVICE void release(u32 slot, bool condition = true) {
       arch::sync_wave();
-      if (arch::lane_index() >= policy.multicast) return;
+      condition &= arch::lane_index() < policy.multicast;
       if constexpr (policy.multicast == 1) {
-        empty[slot].arrive();
+        empty[slot].arrive_if(condition);
       } else {
-        empty[slot].arrive_at_peer(arch::lane_index());
+        empty[slot].arrive_at_peer_if(condition, arch::lane_index() % policy.multicast);
       }
     }
   };

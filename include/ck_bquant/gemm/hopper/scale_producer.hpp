@@ -18,15 +18,18 @@ class ScaleProducer {
 
   // Each thread takes some rows, or all the bands, and some tokens.
   static constexpr int rows = Ring::has_bands ? Ring::bands : policy.tile.n / threads;
-  static constexpr int tokens = Ring::is_fp8 ? ceil_div(policy.tile.m, threads) : 0;
+  static constexpr int token_scales_per_run = policy.tile.m / Ring::band_tokens;
+  static constexpr int tokens = Ring::is_fp8 ? ceil_div(token_scales_per_run, threads) : 0;
 
   // A batch of stages is loaded at once, as one memory latency for each stage would starve the ring.
   static constexpr int streams = rows * (B::has_zeros ? 2 : 1) + tokens;
-  static constexpr int bookkeeping_registers = 26, most_in_flight = 16;
+  static constexpr int bookkeeping_registers = 14, most_in_flight = 24;
   static constexpr int free_registers =
       policy.loader_registers ? min(policy.loader_registers - bookkeeping_registers - 2 * streams, most_in_flight)
                               : most_in_flight;
-  static constexpr int batch = max(1, free_registers / (streams * Ring::scale_runs));
+  // Whole fours where they fit, for ScaleStream's wide loads. Short of that, filling every register measured slower.
+  static constexpr int affordable = free_registers / (streams * Ring::scale_runs);
+  static constexpr int batch = affordable >= 8 ? 8 : affordable >= 4 ? 4 : max(1, affordable - 1 - Ring::is_fp8);
   using RowStream = ScaleStream<B, rows, batch * Ring::scale_runs, Ring::scale_k>;
   using TokenStream = ScaleStream<A, tokens, batch * Ring::scale_runs, Ring::scale_k>;
 
@@ -41,7 +44,8 @@ class ScaleProducer {
         return WorkWeights<B>{args, work}.scale_cursor(first / Ring::half_rows, row, work.k);
       });
       TokenStream token_stream([&](int t) {
-        return ScaleCursor<A>(args.a_scales, {}, {int(work.m + t * threads + thread), work.k},
+        return ScaleCursor<A>(args.a_scales, {},
+                              {int(work.m + (t * threads + thread) % token_scales_per_run * Ring::band_tokens), work.k},
                               {work.m_end, work.k_end});
       });
       if constexpr (!Scheduler::reads_memory) row_stream.prefetch(args.prefetch_k);
@@ -61,7 +65,7 @@ class ScaleProducer {
             publish(control.scales[cursor.slot][run], row_scales, token_scales, s * Ring::scale_runs + run, thread);
           }
           arch::sync_wave();
-          if (arch::lane_index() == 0) control.full[cursor.slot].arrive();
+          control.full[cursor.slot].arrive_if(arch::lane_index() == 0);
         }
       }
     }
@@ -79,7 +83,7 @@ class ScaleProducer {
     for (int r = 0; r < rows && !Ring::has_bands; ++r) scales.row(r * threads + thread) = row_scale(r);
     CK_UNROLL
     for (int t = 0; t < tokens; ++t) {
-      if (policy.tile.m % threads != 0 && t * threads + thread >= policy.tile.m) break;
+      if (token_scales_per_run % threads != 0 && t * threads + thread >= token_scales_per_run) break;
       CK_UNROLL
       for (int band = 0; band < Ring::bands; ++band) {
         scales.token(band, t * threads + thread % threads) =

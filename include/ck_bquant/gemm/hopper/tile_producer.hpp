@@ -17,25 +17,30 @@ class TileProducer {
     arch::prefetch_map(args.a_map);
     arch::prefetch_map(args.b_map);
     Scheduler scheduler(args.gemm);
-    Work work = scheduler.work();
     if (!Scheduler::reads_memory && arch::elect_lane()) {
+      const Work work = scheduler.work();
       for (int k = work.k; k < work.k_end && k - work.k < args.gemm.prefetch_k; k += policy.tile.k) {
-        for_each_weight_box(args.gemm, work, k, [&](int, int x, int y) { arch::prefetch_box(args.b_map, x, y); });
+        for_each_weight_box(args.gemm, work, k, [&](u32, int x, int y) { arch::prefetch_box(args.b_map, x, y); });
       }
     }
     arch::wait_for_previous_kernel();
 
     typename Ring::Cursor cursor;
-    for (; !scheduler.done(); scheduler.advance(), work = scheduler.work()) {
+    for (; !scheduler.done(); scheduler.advance()) {
+      const Work work = scheduler.work();
       for (int k = work.k; k < work.k_end; k += policy.tile.k, cursor.advance()) {
         control.wait_until_empty(cursor);
         if (!arch::elect_lane()) continue;
         arch::Barrier& full = control.full[cursor.slot];
         full.arrive_expecting(Ring::halves * WeightTile::bytes + TokenTile::bytes);
-        for_each_weight_box(args.gemm, work, k, [&](int offset, int x, int y) {
-          arch::load_box(tiles.weights[cursor.slot][0] + offset, args.b_map, x, y, work.group, full);
+        for_each_weight_box(args.gemm, work, k, [&](u32 offset, int x, int y) {
+          load<1>(tiles.weights[cursor.slot][0] + offset, args.b_map, x, y, work.group, full);
         });
-        load_tokens(tiles.tokens[cursor.slot], args.a_map, work.m, k, full);
+        const int x = Ring::tokens_across_k ? work.m : k, y = Ring::tokens_across_k ? k : work.m;
+        for_each_box<TokenTile, sizeof(typename Ring::Token), policy.multicast>(
+            x, y, [&](u32 offset, int box_x, int box_y) {
+              load<policy.multicast>(tiles.tokens[cursor.slot] + offset, args.a_map, box_x, box_y, 0, full);
+            });
       }
     }
 
@@ -53,26 +58,27 @@ class TileProducer {
     for (int half = 0; half < Ring::halves; ++half) {
       const int n = WorkWeights<typename Problem::B>{args, work}.first_row(half);
       const int x = int(Weights::byte(across_k ? n : k) / element_bytes), y = Weights::tile_row(across_k ? k : n);
-      CK_UNROLL
-      for (int byte = 0; byte < WeightTile::row_bytes; byte += WeightTile::panel_width) {
-        visit(half * WeightTile::bytes + WeightTile::offset(0, byte), x + byte / element_bytes, y);
-      }
+      for_each_box<WeightTile, element_bytes, 1>(
+          x, y, [&](u32 offset, int box_x, int box_y) { visit(half * WeightTile::bytes + offset, box_x, box_y); });
     }
   }
 
-  // Under multicast each block loads its share of the rows for all.
-  static CK_DEVICE void load_tokens(u8* tile, const arch::TensorMap& map, int m, int k, arch::Barrier& full) {
-    const int first_row = policy.multicast == 1 ? 0 : arch::cluster_rank() * (TokenTile::rows / policy.multicast);
-    const int y = (Ring::tokens_across_k ? k : m) + first_row;
+  // Visits each panel of a tile at (x, y), or this block's share of its rows where several blocks load it together.
+  template <class Tile, int element_bytes, int shares, class Visit>
+  static CK_DEVICE void for_each_box(int x, int y, Visit visit) {
+    const int first_row = shares == 1 ? 0 : arch::cluster_rank() * (Tile::rows / shares);
     CK_UNROLL
-    for (int byte = 0; byte < TokenTile::row_bytes; byte += TokenTile::panel_width) {
-      u8* box = tile + TokenTile::offset(0, byte) + first_row * TokenTile::panel_width;
-      const int x = (Ring::tokens_across_k ? m : k) + byte / int(sizeof(typename Ring::Token));
-      if constexpr (policy.multicast == 1) {
-        arch::load_box(box, map, x, y, 0, full);
-      } else {
-        arch::multicast_box(box, map, x, y, full, (1 << policy.multicast) - 1);
-      }
+    for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width) {
+      visit(Tile::offset(0, byte) + first_row * Tile::panel_width, x + byte / element_bytes, y + first_row);
+    }
+  }
+
+  template <int shares>
+  static CK_DEVICE void load(u8* box, const arch::TensorMap& map, int x, int y, int group, arch::Barrier& full) {
+    if constexpr (shares == 1) {
+      arch::load_box(box, map, x, y, group, full);
+    } else {
+      arch::multicast_box(box, map, x, y, full, (1 << shares) - 1);
     }
   }
 };

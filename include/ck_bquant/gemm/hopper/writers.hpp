@@ -62,7 +62,8 @@ class StagedWriter {
     return group_waves;
   }();
   static constexpr int team_threads = team_waves * arch::wave_size, team_columns = team_waves * wave_columns;
-  using Tile = SharedTile<policy.tile.m, team_columns * sizeof(Out)>;
+  using Tile = conditional<Epilogue::is_transposed, SharedTile<team_columns, policy.tile.m * sizeof(Out)>,
+                           SharedTile<policy.tile.m, team_columns * sizeof(Out)>>;
 
  public:
   static constexpr int buffer_bytes = Tile::bytes * policy.waves / team_waves;
@@ -74,20 +75,18 @@ class StagedWriter {
                               arch::Barrier&, int wave) {
     const int team = wave / team_waves;
     u8* tile = buffer + team * Tile::bytes;
-    arch::wait_for_box_stores();
-    arch::sync_group(1 + team, team_threads);
-    CK_UNROLL
-    for (int i = 0; i < Result::units * 2; ++i) {
-      const int unit = i / 2, token = i % 2;
-      const u32 column = u32(loop.even_row(unit * Result::halves)) / Epilogue::rows_per_column % team_columns;
-      // The swizzle repeats every eight rows, so all fragments share one offset.
-      u8* first = tile + Tile::offset(2 * index_in_quad() + token, column * sizeof(Out));
-      CK_UNROLL
-      for (int f = 0; f < Loop::fragments; ++f) {
-        view_as<typename Epilogue::Values>(first + Tile::offset(f * fragment_tokens, 0)) =
-            result.finish(unit * Loop::fragments + f, token);
+    if constexpr (Epilogue::is_transposed) {
+      if (args.gemm.bias.data) {
+        CK_UNROLL
+        for (int item = 0; item < Result::items; ++item) {
+          Epilogue::add_bias(args.gemm, work, item % Loop::fragments, result.at(item, 0));
+          if (item % 4 == 3) arch::sync_wave();  // or all the loads would go first, and spill
+        }
       }
     }
+    arch::wait_for_box_stores();
+    arch::sync_group(1 + team, team_threads);
+    fill(tile, loop, result);
     arch::publish_to_copy_engine();
     arch::sync_group(1 + team, team_threads);
 
@@ -96,14 +95,35 @@ class StagedWriter {
     if (quantizes || (work.m_end != args.gemm.m && work.m_end - work.m < policy.tile.m)) {
       copy_by_threads(args.gemm, work, tile, first_column, thread);
     } else if (thread == 0) {
+      const int x = Epilogue::is_transposed ? work.m : first_column,
+                y = Epilogue::is_transposed ? first_column : work.m;
       CK_UNROLL
       for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width) {
-        arch::store_box(tile + Tile::offset(0, byte), args.out_map, first_column + byte / int(sizeof(Out)), work.m);
+        arch::store_box(tile + Tile::offset(0, byte), args.out_map, x + byte / int(sizeof(Out)), y);
       }
     }
   }
 
  private:
+  static CK_DEVICE void fill(u8* tile, const Loop& loop, Result& result) {
+    CK_UNROLL
+    for (int i = 0; i < Result::units * 2; ++i) {
+      const int unit = i / 2, which = i % 2;
+      const u32 column = u32(loop.even_row(unit * Result::halves)) / Epilogue::rows_per_column % team_columns;
+      const u32 token = 2 * index_in_quad();
+      u32 own = Epilogue::is_transposed ? Tile::offset(column + which, token * sizeof(Out))
+                                        : Tile::offset(token + which, column * sizeof(Out));
+      arch::pin(own);  // or every address below would wait out the main loop in a register
+      CK_UNROLL
+      for (int f = 0; f < Loop::fragments; ++f) {
+        const u32 first = f * fragment_tokens;
+        const u32 step = Epilogue::is_transposed ? Tile::offset(0, first * sizeof(Out)) : Tile::offset(first, 0);
+        view_as<typename Epilogue::Values>(tile + Tile::sum(own, step)) =
+            result.finish(unit * Loop::fragments + f, which);
+      }
+    }
+  }
+
   static CK_DEVICE void copy_by_threads(const GemmArgs& args, const Work& work, const u8* tile, int first_column,
                                         u32 thread) {
     // A longer piece spreads the cost of its block's scale.

@@ -1,0 +1,145 @@
+"""Our GEMM and its public peers, each behind one interface. Peers that are not installed are left out.
+
+A contender takes a dense weight, and gives a function from an input to named lists of calls. Each list holds one call
+for every cold copy of the weight.
+"""
+
+import copy
+import importlib.util
+import json
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+import ck_bquant as ck
+from ck_bquant.timing import cold_copies
+
+
+@dataclass(frozen=True)
+class Format:
+    weights: str
+    activations: str | None = None
+    prequantized: bool = False
+    """Whether A is quantized before the clock starts."""
+
+    @property
+    def weight_bits(self):
+        return 4 if self.weights.startswith(("int4", "mxfp4")) else 8
+
+
+FORMATS = {
+    "w4a16": Format("int4_g128"),
+    "w8a16": Format("fp8_block"),
+    "w4a8": Format("int4_g128", "fp8_g128"),
+    "w8a8_prequantized": Format("fp8_block", "fp8_g128", prequantized=True),
+    "mxfp8": Format("mxfp8", "mxfp8"),
+}
+
+HUMMING_SCHEMES = {
+    None: {},
+    "int4_g128": {"dtype": "int4", "group_size": 128},
+    "fp8_block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
+    "fp8_g128": {"dtype": "float8e4m3", "group_size": 128},
+    "mxfp8": {"dtype": "float8e4m3", "group_size": 32, "scale_dtype": "float8e8m0"},
+}
+
+
+def copies_of(value, weight, bits):
+    return [copy.deepcopy(value) for _ in range(cold_copies(weight.numel() * bits // 8))]
+
+
+def ours(fmt, weight, sizes):
+    weights = copies_of(ck.quantize(weight, fmt.weights).preshuffle(), weight, fmt.weight_bits)
+
+    def calls(x):
+        a, a_quant = (ck.quantize(x, fmt.activations), None) if fmt.prequantized else (x, fmt.activations)
+        return {"ck_bquant": [partial(ck.linear, a, w, a_quant=a_quant) for w in weights]}
+
+    return calls
+
+
+def humming_layer(fmt, weight):
+    """`weight` is a matrix, or a stack of experts."""
+    from humming.layer import HummingLayer
+
+    # Humming has no e8m0 scales for activations on this GPU; its 1 x 32 blocks have fp32 ones.
+    inputs = {key: value for key, value in HUMMING_SCHEMES[fmt.activations].items() if key != "scale_dtype"}
+    *experts, n, k = weight.shape
+    layer = HummingLayer(
+        shape_n=n,
+        shape_k=k,
+        num_experts=experts[0] if experts else None,
+        weight_config=dict(HUMMING_SCHEMES[fmt.weights]),
+        input_config=inputs,
+        torch_dtype=weight.dtype,
+    ).cuda()
+    layer.load_from_unquantized(weight)
+    layer.transform()
+    return layer
+
+
+def with_own_weights(layer):
+    twin = copy.copy(layer)
+    twin._parameters = {name: copy.deepcopy(parameter) for name, parameter in layer._parameters.items()}
+    return twin
+
+
+def humming(fmt, weight, sizes):
+    from humming.tune import get_heuristics_config
+
+    first = humming_layer(fmt, weight)
+    layers = [with_own_weights(first) for _ in range(cold_copies(weight.numel() * fmt.weight_bits // 8))]
+
+    def options(dependent_launch):
+        # Humming's own choice for each M that is timed, so that it compiles no others.
+        choices = (
+            {**get_heuristics_config(first.humming_config, shape_m=m), "use_pdl": dependent_launch} for m in sizes
+        )
+        return {
+            "tuning_config": json.dumps(list(zip([0, *sizes], sizes, choices, strict=False))),
+            "use_pdl": dependent_launch,
+        }
+
+    ways = {"humming": options(False), "humming_pdl": options(True)}
+    return lambda x: {name: [partial(layer, x, **way) for layer in layers] for name, way in ways.items()}
+
+
+def deep_gemm(fmt, weight, sizes):
+    import deep_gemm as library
+
+    w = ck.quantize(weight, fmt.weights)
+    weights = copies_of((w.data, w.scales), weight, 8)
+
+    def call(a, w, out, dependent_launch):
+        library.set_pdl(dependent_launch)
+        library.fp8_gemm_nt(a, w, out, compiled_dims="nk")
+        return out
+
+    def calls(x):
+        a = ck.quantize(x, fmt.activations)
+        a, out = (a.data, library.get_mn_major_tma_aligned_tensor(a.scales)), x.new_empty(len(x), len(weight))
+        ways = {"deepgemm": False, "deepgemm_pdl": True}
+        return {name: [partial(call, a, w, out, way) for w in weights] for name, way in ways.items()}
+
+    return calls
+
+
+def torch_int4(fmt, weight, sizes):
+    w = ck.quantize(weight, ck.Scheme("pk_int4", (1, 128)))
+    scales_and_zeros = torch.stack((w.scales.T, torch.zeros_like(w.scales.T)), -1).contiguous()
+    weights = copies_of((torch._convert_weight_to_int4pack(w.data, 8), scales_and_zeros), weight, 4)
+
+    def calls(x):
+        # Its time grows in proportion to M, so it leads only at the smallest.
+        each = [partial(torch._weight_int4pack_mm, x, codes, 128, scales) for codes, scales in weights]
+        return {"torch_int4": each} if len(x) <= 16 else {}
+
+    return calls
+
+
+def peers_of(fmt):
+    if fmt.prequantized:
+        return [deep_gemm] if importlib.util.find_spec("deep_gemm") else []
+    installed = [humming] if importlib.util.find_spec("humming") else []
+    return [*installed, torch_int4] if fmt == FORMATS["w4a16"] else installed

@@ -1,0 +1,101 @@
+"""Times the GEMM beside its peers on a GPU, and writes a CSV.
+
+python benchmarks/gemm.py --out gemm.csv
+
+The peers are optional: pip install humming-kernels sgl-deep-gemm. docs/performance.md has the method.
+"""
+
+import argparse
+import csv
+import multiprocessing
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+from contenders import FORMATS, ours, peers_of
+
+from ck_bquant.timing import time_calls
+
+STANDARD_GRID = Path(__file__).parents[1] / "tuning" / "llama3_8b.csv"
+M_RANGES = ((1, 16), (17, 256), (257, 1 << 30))
+# Quantization alone gives about 0.1. This only makes sure that each contender computes the product.
+MAX_ERROR = 0.2
+
+
+def read_grid(path):
+    """The values of M for each (N, K)."""
+    grid = defaultdict(set)
+    with path.open(newline="") as file:
+        for row in csv.DictReader(file):
+            grid[int(row["n"]), int(row["k"])].add(int(row["m"]))
+    return {shape: sorted(sizes) for shape, sizes in grid.items()}
+
+
+@torch.no_grad()
+def checked_calls(name, shape, sizes, contenders):
+    """Yields M, a contender's name and its calls, which have run once."""
+    weight = torch.randn(shape, dtype=torch.bfloat16, device="cuda") * 0.02
+    prepared = [contender(FORMATS[name], weight, sizes) for contender in contenders]
+    for m in sizes:
+        x = torch.randn(m, shape[1], dtype=torch.bfloat16, device="cuda")
+        expected = (x @ weight.T).float()
+        for calls_for in prepared:
+            for contender, calls in calls_for(x).items():
+                error = float((calls[0]() - expected).norm() / expected.norm())
+                assert error < MAX_ERROR, f"{contender} is off by {error} on {name}, M = {m}, {shape}"
+                yield m, contender, calls
+
+
+def compile_kernels(*job):
+    """Fills the contenders' disk caches."""
+    list(checked_calls(*job))
+
+
+def summary(rows):
+    times = defaultdict(dict)
+    for name, contender, m, n, k, us in rows:
+        times[name, m, n, k][contender] = us
+    ratios = defaultdict(list)
+    for (name, m, _, _), by_contender in times.items():
+        own = by_contender.pop("ck_bquant")
+        if by_contender:
+            ratios[name, next(each for each in M_RANGES if m <= each[1])].append(min(by_contender.values()) / own)
+    for (name, (first_m, _)), values in ratios.items():
+        yield f"{name}, M from {first_m}: {geometric_mean(values):.2f}x the best peer, at worst {min(values):.2f}x"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shapes", type=Path, default=STANDARD_GRID, help="a CSV with the columns m, n and k")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument(
+        "--workers", type=int, default=10, help="processes that compile first; 0 if the caches are warm"
+    )
+    parser.add_argument("--out", type=Path, default=Path("gemm.csv"))
+    arguments = parser.parse_args()
+
+    jobs = [
+        (name, shape, sizes, [ours] if arguments.no_peers else [*peers_of(FORMATS[name]), ours])
+        for name in arguments.formats
+        for shape, sizes in read_grid(arguments.shapes).items()
+    ]
+    if arguments.workers:
+        with ProcessPoolExecutor(arguments.workers, mp_context=multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(compile_kernels, *zip(*jobs, strict=True)))
+
+    rows = []
+    with arguments.out.open("w", newline="", buffering=1) as file, torch.no_grad():
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(("format", "contender", "m", "n", "k", "us"))
+        for name, shape, *rest in jobs:
+            for m, contender, calls in checked_calls(name, shape, *rest):
+                rows.append((name, contender, m, *shape, round(time_calls(calls, "cuda"), 2)))
+                writer.writerow(rows[-1])
+    print(torch.cuda.get_device_name(), f"torch {torch.__version__}", *summary(rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

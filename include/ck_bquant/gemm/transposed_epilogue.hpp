@@ -1,0 +1,66 @@
+// The epilogue of a GEMM whose operands have traded places: the kernel's tokens are the columns of `out`.
+//
+// A scale for each row costs a lane two loads in each run of K, and one for each token costs it dozens. So FP8
+// activations with a scale in every row do better as B, against weights whose blocks span many rows as A.
+#pragma once
+
+#include "ck_bquant/gemm/problem.hpp"
+#include "ck_bquant/tile/fragment.hpp"
+
+namespace ck_bquant {
+
+template <class Problem, Policy policy>
+class TransposedEpilogue {
+ public:
+  using Out = typename Problem::Out;
+  using OutQuant = void;
+  static constexpr bool is_transposed = true;
+  static constexpr int halves = 1, rows_per_column = 1;
+  using Values = Vector<Out, 2>;
+  static_assert(Problem::layouts.aligned_out_rows && Problem::activation == Activation::none);
+
+  TransposedEpilogue() = default;
+  CK_DEVICE TransposedEpilogue(const GemmArgs&, const Work& work, int even_row) : n(work.n + even_row) {}
+
+  static CK_DEVICE void prefetch(const GemmArgs& args, const Work& work) {
+    const int column = work.m + 2 * arch::thread_index();
+    if (args.bias.data && column < min(work.m_end, work.m + policy.tile.m))
+      arch::prefetch_to_l2(args.bias.at<const typename Problem::Bias>(0, column));
+  }
+
+  static CK_DEVICE void add_bias(const GemmArgs& args, const Work& work, int fragment, SumFragment& sums) {
+    const int column = first_column(work, fragment);
+    if (column >= work.m_end) return;
+    CK_UNROLL
+    for (int token = 0; token < 2; ++token) {
+      const float bias = widen(*args.bias.at<const typename Problem::Bias>(0, column + token));
+      sums[token] += bias;
+      sums[2 + token] += bias;
+    }
+  }
+
+  // The outputs of the lane's first or second row. The sums include the bias.
+  CK_DEVICE Values finish(const SumFragment& sums, const SumFragment&, int row) const {
+    return narrow<Out>(sums[2 * row], sums[2 * row + 1]);
+  }
+
+  CK_DEVICE void store(const GemmArgs& args, const Work& work, int fragment, SumFragment sums,
+                       const SumFragment&) const {
+    if (args.bias.data) add_bias(args, work, fragment, sums);
+    const int column = first_column(work, fragment);
+    CK_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      if (n + row < work.n_end && column < work.m_end)
+        view_as<Values>(args.out.at<Out>(n + row, 0) + column) = finish(sums, sums, row);
+    }
+  }
+
+ private:
+  static CK_DEVICE int first_column(const Work& work, int fragment) {
+    return work.m + fragment * fragment_tokens + 2 * index_in_quad();
+  }
+
+  int n;
+};
+
+}  // namespace ck_bquant

@@ -1,0 +1,70 @@
+"""Seeded random GEMMs: formats, blocks, layouts, strides, offsets, shapes and configs."""
+
+import random
+
+from cases import DENSE, TORCH_DTYPES, Case, build
+from placement import Placed
+from reference import FOUR_BIT, GATED
+
+from ck_bquant.gpu.planner import all_plans
+from ck_bquant.validation import describe
+
+ELEMENTS = ("int4", "int4", "pk_int4", "e2m1", "int8", "e4m3", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
+STORAGES = ("padded", "padded", "padded", "tight", "odd", "spread")
+
+
+def random_format(rng):
+    """The part of a case that decides which kernel is compiled."""
+    element = rng.choice(ELEMENTS)
+    a = rng.choice(("bf16", "bf16", "bf16", "fp16", "fp16", "fp32", "e4m3", "e4m3", "e5m2"))
+    grouped = rng.random() < 0.2
+    return Case(
+        element=element,
+        layout=rng.choice("RRC") + rng.choice("RCSS" if element in FOUR_BIT else "RCC") + rng.choice("RC"),
+        block=(rng.choice((32, 64, 96, 128, 128, 256, -1, 1, 20)), rng.choice((1, 1, 1, 5, 32, 128, -1))),
+        scale=rng.choice(tuple(TORCH_DTYPES)),
+        a=a,
+        zeros=element.endswith("int4") and rng.random() < 0.4,
+        bias=rng.choice((None, *DENSE)),
+        out=rng.choice((None, None, *DENSE)),
+        out_order=rng.choice("RRRC"),
+        storage=rng.choice(("padded",) * 6 + STORAGES),
+        others=rng.choice(STORAGES),
+        a_block=(rng.choice((1, 1, 1, 128, -1)), rng.choice((32, 128, 128, -1))),
+        a_scale=rng.choice(("fp32", "e8m0")),
+        a_quant=rng.choice((None, None, None, "fp8_g128", "mxfp8")) if a in DENSE else None,
+        activation=rng.choice((None,) * 6 + ("gelu", "swiglu", "clamped_swiglu")),
+        groups=(1,) if grouped else None,
+    )
+
+
+def with_random_sizes(case, rng, largest):
+    """N and K keep their remainders, on which the choice of kernel may depend."""
+    _, n, k = case.shape
+    m = round(largest[0] ** rng.random())
+    n, k = n % 256 + 256 * rng.randrange(largest[1] // 256), k % 32 + 32 * rng.randrange(9, largest[2] // 32)
+    groups = case.groups and tuple(rng.choice((0, 1, rng.randrange(m // 3 + 1))) for _ in range(3))
+    return case.but(shape=(max(m, sum(groups or ())), n or 256, k), groups=groups)
+
+
+def random_problems(seed, count, device, target, largest):
+    """A config and `count` cases for it. Each pipeline that takes the format is as likely as the others."""
+    rng = random.Random(seed)
+    case = random_format(rng)
+    n = rng.randrange(1, 256) * rng.choice((1, 8, 64))
+    is_gated = case.activation in (*GATED, "clamped_swiglu")
+    case = case.but(shape=(0, n * (1 + is_gated), rng.choice((0, 0, 0, 8, rng.randrange(32)))))
+    cases = [with_random_sizes(case, rng, largest) for _ in range(count)]
+
+    # A config must suit the layout of A, which for a single row or for tight columns depends on M.
+    legal = set.intersection(
+        *({str(plan.pipeline.config) for plan in plans_of(each, device, target)} for each in cases)
+    )
+    pipeline = rng.choice(sorted({config.split("_")[0] for config in legal}))
+    return rng.choice(sorted(config for config in legal if config.startswith(pipeline))), cases
+
+
+def plans_of(case, device, target):
+    operands = build(case, device)
+    out = Placed(case.out_shape, case.out_dtype, case.out_order, case.others, device).matrix
+    return all_plans(describe(operands.a, operands.b, operands.offsets, **operands.options, out=out).problem, target)

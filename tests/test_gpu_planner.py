@@ -1,0 +1,80 @@
+"""What the planner picks, and that it compiles cleanly. None of this needs a GPU."""
+
+import re
+
+import pytest
+import torch
+import wave_model
+
+import ck_bquant as ck
+from ck_bquant.gpu.backend import GpuBackend
+from ck_bquant.gpu.compiler import compile_instance
+from ck_bquant.gpu.config import Config
+from ck_bquant.gpu.instance import instance_of
+from ck_bquant.gpu.planner import all_plans, bucket_of, plan
+from ck_bquant.gpu.target import Target
+from ck_bquant.validation import describe
+
+LLAMA_SHAPES = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336)]
+FORMATS = [
+    ("int4_g128", None, torch.bfloat16),
+    ("fp8_block", None, torch.bfloat16),
+    ("int4_g128", "fp8_g128", torch.bfloat16),
+    ("fp8_block", "fp8_g128", torch.bfloat16),
+    ("mxfp8", "mxfp8", torch.bfloat16),
+    ("int4_g32_zp", None, torch.float16),
+]
+
+
+def problem_of(scheme, a_quant, dtype, m, n, k):
+    """On the meta device, with the weight as a GPU would preshuffle it."""
+    w = ck.quantize(torch.empty(n, k, dtype=dtype, device="meta"), scheme)
+    shuffle = GpuBackend(None).choose_shuffle(w.description.element, w.block, w.device)
+    x = torch.empty(m, k, dtype=dtype, device="meta")
+    return describe(x, (w.shuffled(shuffle) if shuffle else w).mT, a_quant=a_quant).problem
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_120"])
+@pytest.mark.parametrize(("scheme", "a_quant", "dtype"), FORMATS)
+def test_default_configs_compile_without_spills(arch, scheme, a_quant, dtype):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    target = Target.named(arch)
+    sizes = [(m, n, k) for m in (1, 16, 64, 128, 256, 1024, 4096) for n, k in LLAMA_SHAPES]
+    pipelines = {plan(problem_of(scheme, a_quant, dtype, *size), target, None).pipeline for size in sizes}
+    pipelines.add(plan(problem_of(scheme, a_quant, dtype, 64, 4096, 4096), target, "portable").pipeline)
+    assert {each.name for each in pipelines} == {"portable", "decode"} | ({"hopper"} if target.is_hopper else set())
+    faults = {}
+    for instance in {instance_of(each) for each in pipelines}:
+        log = compile_instance(instance, arch).log
+        assert "spill stores" in log
+        if found := re.findall(r"[1-9]\d* bytes spill stores|wgmma.mma_async instructions are serialized", log):
+            faults[instance.name] = found
+    assert not faults
+
+
+@pytest.mark.parametrize(("scheme", "a_quant", "dtype"), FORMATS[:4])
+def test_warm_leaves_nothing_to_compile(scheme, a_quant, dtype):
+    class Recorder(wave_model.WaveModel):
+        def bind(self, launch, device):
+            bound.add(launch.instance)
+
+    bound, target = set(), Target.named("sm_90a")
+    GpuBackend(Recorder(target)).warm(problem_of(scheme, a_quant, dtype, 1, 6144, 4096), 4096)
+    sizes = [*range(1, 70), *range(70, 4097, 61), 4096]
+    assert {
+        instance_of(plan(problem_of(scheme, a_quant, dtype, m, 6144, 4096), target, None).pipeline) for m in sizes
+    } <= bound
+    assert len(bound) <= 32
+
+
+def test_buckets_cover_every_m_closely():
+    for m in range(1, 20000):
+        assert m <= bucket_of(m) == bucket_of(bucket_of(m)) < (2 if m <= 64 else 1.25) * m
+
+
+def test_every_config_keeps_its_name():
+    configs = [
+        each.pipeline.config for each in all_plans(problem_of(*FORMATS[3], 64, 512, 512), Target.named("sm_90a"))
+    ]
+    assert len({str(config) for config in configs}) == len(configs) > 100
+    assert all(Config.parse(str(config)) == config for config in configs)
