@@ -190,11 +190,9 @@ class MainLoop {
     for (int i = 0; i < count; ++i) {
       const int s = i / pass_fragments, f = i % pass_fragments;
       SumFragment& total = sums[pass_slab + s][first_fragment + f];
-      // Unchecked, the assembler would load all of them at once, and spill.
-      if (Ring::token_scaling == TokenScaling::with_rows && i % 8 == 0 && i > 0) arch::sync_wave();
       if (!has_few_token_scales) tokens[i] = token_scales_of(i);
-      if constexpr (Ring::token_scaling == TokenScaling::with_rows && !is_same<typename B::Scale, e8m0>) {
-        // One register read fewer than multiplying the scales first, which only e8m0's extremes call for.
+      if constexpr (Ring::token_scaling == TokenScaling::with_rows && parts > 1 && !is_same<typename B::Scale, e8m0>) {
+        // The widest tiles are bound by register reads, and this takes one fewer than multiplying the scales first.
         CK_UNROLL
         for (int e = 0; e < 4; ++e) total[e] += partial[s][f][e] * rows[s][e / 2] * tokens[i][e % 2];
       } else {
