@@ -1,6 +1,5 @@
 """The shapes of a transformers model, from its config alone."""
 
-import importlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -9,13 +8,14 @@ from typing import Any
 import pandas as pd
 import torch
 
+from ck_bquant.checkpoints import import_transformers
+from ck_bquant.nn.convert import DEFAULT_SKIP
 from ck_bquant.nn.fuse import USUAL_GROUPS
 from ck_bquant.packing import ceil_div
 from ck_bquant.tuning.shapes import NONE, Shape
 
 TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
 
-_SKIPPED = ("lm_head",)
 # How tensor parallelism treats a layer, by its name. Any other is split along N.
 _SPLIT_ALONG_K = ("o_proj", "out_proj", "down_proj", "dense", "dense_4h_to_h", "fc2", "w2", "output_linear")
 _NOT_SPLIT = ("q_a_proj", "kv_a_proj_with_mqa", "gate", "router", "layer", "shared_expert_gate")
@@ -57,10 +57,7 @@ def model_shapes(
 
 
 def _skeleton(model: str) -> tuple[Any, torch.nn.Module]:
-    try:
-        transformers = importlib.import_module("transformers")
-    except ImportError as error:
-        raise ImportError(f"reading a model needs transformers: pip install 'transformers>=5.17' ({error})") from error
+    transformers = import_transformers()
     try:
         config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
         with torch.device("meta"):
@@ -73,7 +70,7 @@ def _linear_layers(network: torch.nn.Module, config: Any, tp: int, fused: bool) 
     """For one token."""
     for parent in network.modules():
         linears = ((name, child) for name, child in parent.named_children() if isinstance(child, torch.nn.Linear))
-        sizes = {name: _shard(name, layer, config, tp) for name, layer in linears if name not in _SKIPPED}
+        sizes = {name: _shard(name, layer, config, tp) for name, layer in linears if name not in DEFAULT_SKIP}
         for names in USUAL_GROUPS:
             if fused and all(name in sizes for name in names):
                 parts = [sizes.pop(name) for name in names]

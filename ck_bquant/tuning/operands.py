@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from ck_bquant.formats import ELEMENTS, Element
+from ck_bquant.gpu.pipelines import Sizes
 from ck_bquant.layouts import ordered, with_orders
 from ck_bquant.packing import Shuffle, grid_shape, packed_shape
-from ck_bquant.problem import Problem, Quantized
+from ck_bquant.problem import Problem
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import SCHEMES
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.timing import cold_copies
+from ck_bquant.tracing.arguments import empty_result, result_from
 from ck_bquant.tuning.shapes import DTYPES, NONE, PRESHUFFLED, Shape
 from ck_bquant.validation import describe
 
@@ -100,7 +102,7 @@ def operations(shape: Shape) -> int:
 
 def weight_bytes_read(shape: Shape) -> float:
     """A grouped GEMM reads only the groups that have rows."""
-    active = shape.groups * (1 - (1 - 1 / shape.groups) ** shape.m) if shape.groups else 1
+    active = Sizes(shape.m, shape.n, shape.k, max(shape.groups, 1)).active_groups
     return active * _stored_bytes(shape.scheme, shape.n, shape.k)
 
 
@@ -145,15 +147,7 @@ def _laid_out_b(weight: QuantTensor, shape: Shape, shuffle: Shuffle | None) -> Q
 def _without_memory(name: str, size: tuple[int, ...], dtype: torch.dtype) -> QuantTensor:
     """What `quantize` would return."""
     scheme = SCHEMES[name]
-    made, grid = Quantized.made_by(scheme, size, dtype, torch.device("meta")), grid_shape(size, scheme.block)
-    return QuantTensor(
-        torch.empty(packed_shape(size, made.element), dtype=made.data.dtype, device="meta"),
-        torch.empty(grid, dtype=made.scales.dtype, device="meta"),
-        element=scheme.element,
-        block=scheme.block,
-        shape=size,
-        zeros=torch.empty(grid, dtype=torch.uint8, device="meta") if scheme.zero_point else None,
-    )
+    return result_from(empty_result(torch.empty((), device="meta"), size, scheme, dtype), size[-1], scheme)
 
 
 def _empty_like(part: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -2,9 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import matplotlib
 import numpy as np
@@ -13,19 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ck_bquant.tuning.journal import Result
-from ck_bquant.tuning.summary import Summary
-
-Group = TypeVar("Group", bound=Hashable)
+from ck_bquant.tuning.shapes import PRESHUFFLED
+from ck_bquant.tuning.summary import Summary, grouped
 
 _MARKERS = "osD^vP"
 _COLOURS = matplotlib.color_sequences["tab10"]
-
-
-def grouped(summaries: Iterable[Summary], key: Callable[[Summary], Group]) -> dict[Group, list[Summary]]:
-    groups: dict[Group, list[Summary]] = {}
-    for summary in summaries:
-        groups.setdefault(key(summary), []).append(summary)
-    return groups
 
 
 def roofline(summaries: Sequence[Summary]) -> str:
@@ -67,7 +58,7 @@ def tuned_against_default(summaries: Sequence[Summary]) -> str:
 
 
 def by_formats(summaries: Sequence[Summary]) -> dict[str, list[Summary]]:
-    return grouped(summaries, lambda summary: replace(summary.shape, layout="preshuffled").formats)
+    return grouped(summaries, lambda summary: replace(summary.shape, layout=PRESHUFFLED).formats)
 
 
 def _winners(summaries: Sequence[Summary]) -> list[Result]:

@@ -12,7 +12,7 @@ from ck_bquant.layouts import LAYOUTS
 from ck_bquant.tuning import plots
 from ck_bquant.tuning.journal import Result
 from ck_bquant.tuning.shapes import PRESHUFFLED
-from ck_bquant.tuning.summary import Summary, mean_speedup, number, summarize
+from ck_bquant.tuning.summary import Summary, grouped, mean_speedup, number, summarize
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 
@@ -20,7 +20,7 @@ _TEMPLATE = Path(__file__).with_name("report.html")
 def report_page(results: Sequence[Result], title: str) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["number"] = number
-    by_device = plots.grouped(summarize(results), lambda summary: summary.device)
+    by_device = grouped(summarize(results), lambda summary: summary.device)
     sections = [_section(device, summaries) for device, summaries in by_device.items()]
     return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(title=title, sections=sections)
 

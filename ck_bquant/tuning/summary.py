@@ -1,11 +1,15 @@
 """One line for each shape of a sweep."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ck_bquant.tuning.journal import Result
 from ck_bquant.tuning.shapes import Shape
+
+Item = TypeVar("Item")
+Group = TypeVar("Group", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class Summary:
 
     @property
     def best(self) -> Result | None:
-        return next((result for result in self.results if result.best), None)
+        return winner_of(self.results)
 
     @property
     def default_us(self) -> float:
@@ -32,11 +36,20 @@ class Summary:
         return [result for result in self.results if result.status != "ok"]
 
 
+def winner_of(results: Iterable[Result]) -> Result | None:
+    return next((result for result in results if result.best), None)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Group]) -> dict[Group, list[Item]]:
+    groups: dict[Group, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
 def summarize(results: Iterable[Result]) -> list[Summary]:
-    grouped: dict[tuple[str, Shape], list[Result]] = {}
-    for result in results:
-        grouped.setdefault((result.device, result.shape), []).append(result)
-    return [Summary(device, shape, group) for (device, shape), group in grouped.items()]
+    by_place = grouped(results, lambda result: (result.device, result.shape))
+    return [Summary(device, shape, group) for (device, shape), group in by_place.items()]
 
 
 def mean_speedup(summaries: Iterable[Summary]) -> float:

@@ -23,9 +23,11 @@ from ck_bquant.tuning.limits import CANDIDATES, TIMEOUT_SECONDS
 from ck_bquant.tuning.search import Effort, Job, Search, result_of
 from ck_bquant.tuning.shapes import Shape
 from ck_bquant.tuning.spaces import space_for
+from ck_bquant.tuning.summary import grouped, winner_of
 from ck_bquant.tuning.worker import Worker, WorkerError
 from ck_bquant.validation import MAX_EXTENT
 
+_EXHAUSTIVE = Effort(candidates=None, varied=6, finalists=8, rounds=5)
 _PEAKS_SECONDS = 120
 _UNKNOWN_PEAKS = Peaks(math.nan, math.nan)
 
@@ -56,7 +58,7 @@ class Tuner:
             raise ValueError(f"candidates is {candidates!r}; expected a whole number of at least 1")
         if out and out.resolve() == table.resolve():
             raise ValueError(f"out and table are both {str(out)!r}; expected two files")
-        effort = Effort(candidates, 2, 4, 3) if candidates else Effort(None, 6, 8, 5)
+        effort = Effort(candidates, varied=2, finalists=4, rounds=3) if candidates else _EXHAUSTIVE
         incumbents = tables.read_table(table) if table.exists() else []
         journal = Journal(out)
         tables.record([], table)  # a table that cannot be written stops the sweep before it starts
@@ -68,7 +70,7 @@ class Tuner:
             stack.callback(planner.shutdown, cancel_futures=True)
             progress = stack.enter_context(self._progress())
             fitting = [shape for shape in _by_weight(shapes) if self._fits(shape, journal)]
-            if not all(_winner(journal.of(self._space.name, shape).values()) for shape in fitting):
+            if not all(winner_of(journal.of(self._space.name, shape).values()) for shape in fitting):
                 self._worker.start()  # it starts while the first kernels compile
             jobs = [planner.submit(self._job, shape, effort, incumbents) for shape in fitting]
             all_shapes = progress.add_task("shapes", total=len(jobs))
@@ -103,7 +105,7 @@ class Tuner:
 
     def _tune(self, job: Job, effort: Effort, journal: Journal, table: Path, progress: Progress) -> None:
         known = journal.of(self._space.name, job.shape)
-        if _winner(known.values()) and all(config in known or config in job.incumbents for config in job.builds):
+        if winner_of(known.values()) and all(config in known or config in job.incumbents for config in job.builds):
             tables.record(_entries(job, known.values()), table)
             return
         task = progress.add_task(str(job.shape), total=len(job.builds))
@@ -142,14 +144,10 @@ class Tuner:
         return Progress(*columns, console=console, disable=not self._shows_progress, refresh_per_second=2)
 
 
-def _winner(results: Iterable[Result]) -> Result | None:
-    return next((result for result in results if result.best), None)
-
-
 def _entries(job: Job, results: Iterable[Result]) -> list[tables.Entry]:
     """The winner's, if there is one."""
     sound = [result for result in results if result.status == "ok"]
-    if not (best := _winner(sound)):
+    if not (best := winner_of(sound)):
         return []
     speedup = next((result.us / best.us for result in sound if result.default), 1.0)
     return [tables.Entry(key_of(job.problem, best.device), job.shape.m, best.config, best.us, speedup, best.measured)]
@@ -157,7 +155,4 @@ def _entries(job: Job, results: Iterable[Result]) -> list[tables.Entry]:
 
 def _by_weight(shapes: Sequence[Shape]) -> list[Shape]:
     """Shapes with the same weights side by side, as the worker keeps the last ones."""
-    alike: dict[Shape, list[Shape]] = {}
-    for shape in shapes:
-        alike.setdefault(shape.weights, []).append(shape)
-    return [shape for group in alike.values() for shape in group]
+    return [shape for alike in grouped(shapes, lambda shape: shape.weights).values() for shape in alike]
