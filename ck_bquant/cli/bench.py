@@ -10,13 +10,15 @@ import typer
 from rich.table import Column, Table
 
 from ck_bquant.cli import ck_tile
-from ck_bquant.cli.common import DeviceOption, console, describe_device, device_named, dtype_named, megabytes
-from ck_bquant.cli.measure import check_error, random_matrix, relative_error, time_dense, time_quantized
+from ck_bquant.cli.common import DeviceOption, console, describe_device, dtype_named, megabytes
+from ck_bquant.cli.measure import check_error, relative_error, time_dense, time_quantized
+from ck_bquant.devices import device_named
 from ck_bquant.layouts import LAYOUTS, ordered
 from ck_bquant.ops import explain, gemm
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import as_scheme
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tuning.operands import random_values
 from ck_bquant.validation import describe
 
 _CHECKED_ROWS = 64
@@ -70,8 +72,8 @@ def bench(
     orders = _orders(layout, a_layout, b_layout, bq_layout)
     preshuffles = _preshuffles(preshuffleb, by_default=not (is_ck_tile or layout or b_layout or bq_layout))
 
-    weight = random_matrix(n, k, activations, place, seed=0) * 0.02
-    x = random_matrix(m, k, activations, place, seed=1)
+    weight = random_values((n, k), activations, place, seed=0) * 0.02
+    x = random_values((m, k), activations, place, seed=1)
     if is_ck_tile:
         formats = prec or "fp8", quant_mode or "bquant", group_size or "1x1x128"
         name, operands = " ".join(formats), ck_tile.quantized_operands(x, weight, *formats)

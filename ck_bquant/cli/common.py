@@ -9,16 +9,14 @@ import torch
 import typer
 from rich.console import Console
 
-from ck_bquant.devices import device_named as device_named
-from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.scheme import SCHEMES
+from ck_bquant.tuning.shapes import DTYPES
 
 Arguments = ParamSpec("Arguments")
 
-_DTYPES = {name: dtype for dtype, name in ACTIVATION_DTYPES.items()}
 
 SchemeOption = Annotated[str, typer.Option("--scheme", help=f"How to quantize weights: {', '.join(SCHEMES)}.")]
-DtypeOption = Annotated[str, typer.Option("--dtype", help=f"The dtype of activations: {', '.join(_DTYPES)}.")]
+DtypeOption = Annotated[str, typer.Option("--dtype", help=f"The dtype of activations: {', '.join(DTYPES)}.")]
 DeviceOption = Annotated[str, typer.Option("--device", help="cpu, cuda, cuda:1, or auto for a GPU if there is one.")]
 
 # Markup is off because shapes, paths and model output have square brackets.
@@ -43,9 +41,9 @@ def with_clean_errors(command: Callable[Arguments, None]) -> Callable[Arguments,
 
 
 def dtype_named(name: str) -> torch.dtype:
-    if name not in _DTYPES:
-        raise ValueError(f"dtype is {name!r}; expected one of {', '.join(_DTYPES)}")
-    return _DTYPES[name]
+    if name not in DTYPES:
+        raise ValueError(f"dtype is {name!r}; expected one of {', '.join(DTYPES)}")
+    return DTYPES[name]
 
 
 def describe_device(device: torch.device) -> str:

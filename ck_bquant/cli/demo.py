@@ -6,13 +6,15 @@ import torch
 import typer
 from rich.table import Column, Table
 
-from ck_bquant.cli.common import DeviceOption, SchemeOption, console, describe_device, device_named, megabytes
-from ck_bquant.cli.measure import check_error, random_matrix, relative_error, time_dense, time_quantized
+from ck_bquant.cli.common import DeviceOption, SchemeOption, console, describe_device, megabytes
+from ck_bquant.cli.measure import check_error, relative_error, time_dense, time_quantized
+from ck_bquant.devices import device_named
 from ck_bquant.layouts import LAYOUTS, lay_out
 from ck_bquant.ops import explain, gemm
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import as_scheme
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tuning.operands import random_values
 
 _DTYPE = torch.bfloat16
 _CHECKED_TOKENS = 16
@@ -26,7 +28,7 @@ def demo(
 ) -> None:
     """Quantize a Llama-sized layer, check it in all eight layouts, and time it beside torch's bf16."""
     chosen, place = as_scheme(scheme), device_named(device)
-    weight = random_matrix(size, size, _DTYPE, place, seed=0) * 0.02
+    weight = random_values((size, size), _DTYPE, place, seed=0) * 0.02
     quantized = quantize(weight, chosen).preshuffle()
     exact = quantized.dequantize(torch.float64)
 
@@ -41,7 +43,7 @@ def demo(
 
 
 def _check_layouts(b: QuantTensor, exact: torch.Tensor) -> None:
-    a = random_matrix(_CHECKED_TOKENS, b.shape[0], _DTYPE, b.device, seed=1)
+    a = random_values((_CHECKED_TOKENS, b.shape[0]), _DTYPE, b.device, seed=1)
     reference = a.double() @ exact
     table = Table("layout (A, B, BQ)", "pipeline", "error against float64")
     errors = []
@@ -61,7 +63,7 @@ def _compare_times(b: QuantTensor, weight: torch.Tensor) -> None:
     table = Table(*(Column(header, justify="right") for header in headers))
     with console.status("Timing"):
         for tokens in _TIMED_TOKENS[b.device.type]:
-            a = random_matrix(tokens, b.shape[0], _DTYPE, b.device, seed=1)
+            a = random_values((tokens, b.shape[0]), _DTYPE, b.device, seed=1)
             ours, dense = time_quantized(a, b), time_dense(a, weight)
             table.add_row(str(tokens), f"{ours:,.1f}", f"{dense:,.1f}", f"{dense / ours:.2f}x")
     console.print(table)

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from ck_bquant.checkpoints import import_transformers
-from ck_bquant.cli.common import DeviceOption, DtypeOption, device_named, dtype_named, stderr
+from ck_bquant.cli.common import DeviceOption, DtypeOption, dtype_named, stderr
 from ck_bquant.cli.models import AQuantOption, ModelArgument, load, loading
+from ck_bquant.devices import device_named
 from ck_bquant.nn import warm
 from ck_bquant.scheme import SCHEMES, as_scheme
 

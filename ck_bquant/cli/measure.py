@@ -10,11 +10,7 @@ import torch
 from ck_bquant.ops import gemm
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.timing import cold_copies, time_calls
-from ck_bquant.tuning.operands import cold_copies_of, error_bound, random_values
-
-
-def random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device, seed: int) -> torch.Tensor:
-    return random_values((rows, columns), dtype, device, seed)
+from ck_bquant.tuning.operands import cold_copies_of, error_bound
 
 
 def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:

@@ -9,7 +9,8 @@ from rich import box
 from rich.table import Column, Table
 
 from ck_bquant.cli import workloads
-from ck_bquant.cli.common import DeviceOption, console, device_named, stderr
+from ck_bquant.cli.common import DeviceOption, console, stderr
+from ck_bquant.devices import device_named
 from ck_bquant.tuning import tables
 from ck_bquant.tuning.limits import CANDIDATES, TIMEOUT_SECONDS
 

@@ -10,7 +10,8 @@ import typer
 from rich.progress import track
 
 from ck_bquant.cli import workloads
-from ck_bquant.cli.common import DeviceOption, console, device_named, stderr
+from ck_bquant.cli.common import DeviceOption, console, stderr
+from ck_bquant.devices import device_named
 from ck_bquant.files import cache_folder
 
 
