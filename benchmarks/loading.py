@@ -62,7 +62,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=["dense", "moe"], default=["dense", "moe"])
     options = parser.parse_args()
     torch.set_num_threads(1)
-    multiprocessing.set_forkserver_preload(["ck_bquant.checkpoints.quantizer"])
+    multiprocessing.set_forkserver_preload(["ck_bquant.checkpoints.hooks"])
 
     print("| Model | Checkpoint | Files, MB | Loaded model, MB | Peak, MB | Bound, MB |\n|---|---|---|---|---|---|")
     is_over = False

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import ck_bquant as ck
 from ck_bquant import backends, execution, timing
 from ck_bquant.cli import app
-from ck_bquant.tuning import bench, operands, spaces, tables, tuner, worker
+from ck_bquant.tuning import operands, spaces, tables, trials, tuner, worker
 from ck_bquant.tuning.journal import Journal, read_results
 from ck_bquant.tuning.search import choose_winner
 from ck_bquant.tuning.shapes import Shape
@@ -37,8 +37,8 @@ print(ck.explain(x, w.T))
 
 FAULTY_WORKER = """
 import os, signal, time
-from ck_bquant.tuning import bench, worker
-faults, gemm = {faults!r}, bench.gemm
+from ck_bquant.tuning import trials, worker
+faults, gemm = {faults!r}, trials.gemm
 
 def faulty(a, b, config, out):
     match faults.get(config):
@@ -49,7 +49,7 @@ def faulty(a, b, config, out):
         case "one value": gemm(a, b, config=config, out=out)[-1, -1] += 0.2; return out
     return gemm(a, b, config=config, out=out)
 
-bench.gemm = faulty
+trials.gemm = faulty
 worker.serve()
 """
 
@@ -70,7 +70,7 @@ class InProcessWorker:
     is_running = True
 
     def __init__(self, device):
-        self.bench, self.requests = bench.Bench(device, torch.get_num_threads()), []
+        self.bench, self.requests = trials.Bench(device, torch.get_num_threads()), []
 
     def start(self):
         pass
@@ -79,7 +79,7 @@ class InProcessWorker:
 
     def call(self, method, *arguments, timeout):
         self.requests.append((method, *arguments[:1]))
-        return bench.Peaks(1, 50) if method == "peaks" else getattr(self.bench, method)(*arguments)
+        return trials.Peaks(1, 50) if method == "peaks" else getattr(self.bench, method)(*arguments)
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ def test_an_interrupted_shape_keeps_its_candidates(tmp_path, in_process, monkeyp
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(bench.Bench, "retime", interrupt)
+        patch.setattr(trials.Bench, "retime", interrupt)
         run([SHAPE], tmp_path)
     in_process.clear()
     assert sum(result.best for result in run([SHAPE], tmp_path)) == 1

@@ -30,7 +30,7 @@ def _extend(base: Any) -> None:
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from ck_bquant.checkpoints.quantizer import before_saving
+        from ck_bquant.checkpoints.hooks import before_saving
 
         before_saving(self)
         return original(self, *args, **kwargs)

@@ -66,7 +66,7 @@ def from_pretrained(
             raise ValueError(f"{option} was given, which ck_bquant's from_pretrained does not support")
 
     transformers = import_transformers()
-    from ck_bquant.checkpoints import layers, quantizer
+    from ck_bquant.checkpoints import hooks, layers
 
     name, options = os.fspath(name_or_folder), transformers_kwargs
     config = _config(transformers, name, options)
@@ -75,7 +75,7 @@ def from_pretrained(
     model, info = (model_class or _model_class(transformers, config, options)).from_pretrained(
         name,
         config=config,
-        quantization_config=quantizer.Request(builder, patterns, options.get("key_mapping")),
+        quantization_config=hooks.Request(builder, patterns, options.get("key_mapping")),
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # its own error would not name the tensor
         **options,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ck_bquant.checkpoints.grids import with_block
-from ck_bquant.checkpoints.packed import words_of
+from ck_bquant.checkpoints.int32_words import words_of
 from ck_bquant.checkpoints.readers.compressed_tensors import ELEMENT_OF
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS
 from ck_bquant.scheme import E8M0, SCHEMES, Scheme

@@ -12,7 +12,7 @@ from ck_bquant.cli import workloads
 from ck_bquant.cli.common import DeviceOption, console, stderr
 from ck_bquant.devices import device_named
 from ck_bquant.tuning import tables
-from ck_bquant.tuning.limits import CANDIDATES, TIMEOUT_SECONDS
+from ck_bquant.tuning.defaults import CANDIDATES, TIMEOUT_SECONDS
 
 if TYPE_CHECKING:
     from ck_bquant.tuning.summary import Summary

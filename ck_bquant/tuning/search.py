@@ -10,10 +10,10 @@ from typing import Any
 
 from ck_bquant.problem import Problem
 from ck_bquant.tuning import operands
-from ck_bquant.tuning.bench import Outcome, Peaks
 from ck_bquant.tuning.journal import Journal, Result
 from ck_bquant.tuning.shapes import DTYPES, NONE, Shape
 from ck_bquant.tuning.spaces import Space
+from ck_bquant.tuning.trials import Outcome, Peaks
 from ck_bquant.tuning.worker import Worker, WorkerError
 
 _LEADER_FACTOR = 1.08
@@ -32,8 +32,10 @@ class Effort:
     candidates: int | None
     """None for all that are legal."""
     varied: int
+    """How many leaders are tried with other rasters and prefetch depths."""
     finalists: int
     rounds: int
+    """How often each finalist is timed."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,9 @@ from ck_bquant.tuning.operands import problem_of
 from ck_bquant.tuning.shapes import Shape
 
 _FAMILY_FACTOR = 1.5
+"""The best of each family is timed first if its estimate is within this factor of the least."""
 _HOPELESS_FACTOR = 2.5
+"""Beyond this factor of the least estimate, only an exhaustive search times a config."""
 _RASTERS = (1, 2, 4, 16, 32)
 _PREFETCH_DEPTHS = (0, 256, 512, 1024, 2048, 4096)
 _LONGEST_WITH_PREFETCH_US = 60

@@ -16,14 +16,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ck_bquant import execution
 from ck_bquant.files import cache_folder
 from ck_bquant.tuning import operands, tables
-from ck_bquant.tuning.bench import Outcome, Peaks
+from ck_bquant.tuning.defaults import CANDIDATES, TIMEOUT_SECONDS
 from ck_bquant.tuning.journal import Journal, Result
 from ck_bquant.tuning.keys import key_of
-from ck_bquant.tuning.limits import CANDIDATES, TIMEOUT_SECONDS
 from ck_bquant.tuning.search import Effort, Job, Search, result_of
 from ck_bquant.tuning.shapes import Shape
 from ck_bquant.tuning.spaces import space_for
 from ck_bquant.tuning.summary import grouped, winner_of
+from ck_bquant.tuning.trials import Outcome, Peaks
 from ck_bquant.tuning.worker import Worker, WorkerError
 from ck_bquant.validation import MAX_EXTENT
 

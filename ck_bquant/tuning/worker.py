@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import torch
 
-from ck_bquant.tuning.bench import Bench
+from ck_bquant.tuning.trials import Bench
 
 STARTUP_CODE = "from ck_bquant.tuning.worker import serve; serve()"
 _STARTUP_SECONDS = 300

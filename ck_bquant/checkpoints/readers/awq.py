@@ -1,7 +1,7 @@
 """AWQ's GEMM layout: codes and zeros packed along N, in an interleaved order."""
 
 from ck_bquant.checkpoints.files import Stored
-from ck_bquant.checkpoints.packed import nibbles_of
+from ck_bquant.checkpoints.int32_words import nibbles_of
 from ck_bquant.checkpoints.readers import base
 from ck_bquant.checkpoints.readers.base import Config, Reader, Shape, Weight, require
 from ck_bquant.packing import grid_shape

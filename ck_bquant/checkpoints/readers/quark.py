@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 import torch
 
 from ck_bquant.checkpoints.files import Stored
-from ck_bquant.checkpoints.packed import nibbles_of
+from ck_bquant.checkpoints.int32_words import nibbles_of
 from ck_bquant.checkpoints.readers import base
 from ck_bquant.checkpoints.readers.base import Activations, Block, Config, Reader, Shape, Weight, require
 from ck_bquant.checks import checked_block

@@ -123,6 +123,7 @@ class _Operands:
         self._bound = operands.error_bound(dtype, shape.activation != NONE)
         if shape.out_quant != NONE:
             rounding, _ = _sizes(quantize(self._reference, shape.out_quant).dequantize() - self._reference)
+            # The kernel quantizes slightly different values, so its rounding error is only about the same.
             self._bound += 1.1 * rounding / self._norm
 
     def calls(self, config: str) -> list[Call]:
