@@ -11,10 +11,12 @@ import torch
 
 from ck_bquant.checks import check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS
+from ck_bquant.gradients import straight_through
+from ck_bquant.problem import Problem
 from ck_bquant.quantization import quantize
 from ck_bquant.steps import Chain
 from ck_bquant.tensor import QuantTensor
-from ck_bquant.validation import describe
+from ck_bquant.validation import Call, describe
 
 Run = Callable[..., Any]
 
@@ -22,24 +24,26 @@ _FP8_ELEMENTS = {e.dtype: name for name, e in ELEMENTS.items() if e.bits == 8 an
 
 
 def adapter_for(a: Any, b: Any, offsets: Any, a_quant: Any) -> Run | None:
+    if is_plain_fp8(a) and a.ndim != 2:
+        return _with_flat_a
     if is_plain_fp8(a) or is_plain_fp8(b):
         return _with_unit_scales
-    if isinstance(a, QuantTensor) and a.ndim == 3 and offsets is None:
-        return _with_flat_a
-    if isinstance(b, torch.Tensor) and offsets is None and (isinstance(a, QuantTensor) or a_quant is not None):
+    if offsets is not None:
+        return None
+    if isinstance(b, torch.Tensor) and (isinstance(a, QuantTensor) or a_quant is not None):
         return _with_dense_b
-    return None
+    return _with_flat_a if isinstance(a, QuantTensor) and a.ndim == 3 else None
 
 
-def operands_to_explain(a: Any, b: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def operands_to_explain(a: Any, b: Any, offsets: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The operands and options of the GEMM that the adapters end up running."""
-    a, b = _scaled(a), _scaled(b)
-    if isinstance(a, QuantTensor) and a.ndim == 3:
-        a, options = _flattened(a), {**options, "out": None}
-    if not isinstance(b, torch.Tensor):
-        return a, b, options
-    a = a if isinstance(a, QuantTensor) else quantize(a.reshape(-1, a.shape[-1]), options["a_quant"])
-    return b.mT, a.mT, {"out_dtype": torch.float32, "config": options.get("config")}
+    problem = _described(a, b, offsets, **options).problem
+    if _is_dense(b):
+        first, *_ = _quantized_matrices(a, problem)
+        return _widened(b, problem).mT, first.mT, {"out_dtype": torch.float32, "config": options.get("config")}
+    if not _is_dense(a) and a.ndim != 2:
+        a, options = _flattened(a), {**options, "out_dtype": problem.out.dtype, "out": None}
+    return _scaled(a), _scaled(b), options
 
 
 def with_batch_axis(result: QuantTensor, shape: tuple[int, ...]) -> QuantTensor:
@@ -50,57 +54,89 @@ def with_batch_axis(result: QuantTensor, shape: tuple[int, ...]) -> QuantTensor:
 
 
 def _with_unit_scales(run: Run, a: Any, b: Any, *rest: Any) -> Any:
-    if is_plain_fp8(a) and a.ndim not in (0, 2):
-        return _on_rows(run, a.shape[:-1], _scaled(a.reshape(a.shape[:-1].numel(), a.shape[-1])), b, *rest)
     return run(_scaled(a), _scaled(b), *rest)
 
 
-def _with_flat_a(run: Run, a: QuantTensor, *rest: Any) -> Any:
-    return _on_rows(run, a.shape[:-1], _flattened(a), *rest)
-
-
-def _on_rows(run: Run, batch: torch.Size, a: Any, *rest: Any) -> Any:
-    """Runs on `a`, whose batch axes have been flattened, and gives them back to the result."""
-    *others, out_dtype, out, config = rest
-    if out is not None:
-        check_tensor("out", out, (out_dtype,) if out_dtype else ACTIVATION_DTYPES)
-    result = run(a, *others, out_dtype or (torch.bfloat16 if out is None else out.dtype), None, config)
-    shape = (*batch, result.shape[-1])
-    if isinstance(result, QuantTensor) and out is None:
+def _with_flat_a(run: Run, a: Any, b: Any, *rest: Any) -> Any:
+    """Runs on the rows of `a` as one matrix, and gives its batch axes back to the result."""
+    offsets, bias, a_quant, *epilogue, out_dtype, out, config = rest
+    if any(option is not None for option in (offsets, a_quant, out)):  # which mean something else for the matrix
+        out_dtype = _described(a, b, *rest).problem.out.dtype
+    out_dtype = torch.bfloat16 if out_dtype is None else out_dtype
+    result = run(_flattened(a), b, None, bias, None, *epilogue, out_dtype, None, config)
+    shape = (*a.shape[:-1], result.shape[-1])
+    if isinstance(result, QuantTensor):
         return with_batch_axis(result, shape)
-    if out is None:
-        return result.view(shape)
-    check_tensor("out", out, ACTIVATION_DTYPES, shape=shape, device=result.device)
-    return out.copy_(result.view(shape))
+    return result.view(shape) if out is None else out.copy_(result.view(shape))
 
 
 def _with_dense_b(run: Run, a: Any, b: torch.Tensor, *rest: Any) -> Any:
     """A takes the weight's place in the transposed product."""
-    check_tensor("b", b, ACTIVATION_DTYPES)
-    stand_in = _scaled(b.new_empty((), dtype=torch.float8_e4m3fn).expand(b.shape))
-    call = describe(a, stand_in, *rest)
+    call = _described(a, b, *rest)
     problem, (_, bias, *_, out, config) = call.problem, rest
-    if problem.a_quant:
-        a = quantize(a.reshape(problem.m, problem.k), problem.a_quant)
-    # With bf16 on the dense side the other is rounded to bf16 too, which only a bf16 result's error bound allows.
-    dense: Any = b.float() if b.dtype == torch.bfloat16 and problem.out.dtype != torch.bfloat16 else b
 
-    def multiply(a: QuantTensor, b: Any, bias: Any, offsets: None, out: torch.Tensor) -> torch.Tensor:
-        sums = run(b.mT, a.mT, None, None, None, None, None, torch.float32, None, config).mT
+    def multiply(a: Any, b: Any, bias: Any, offsets: None, out: torch.Tensor) -> torch.Tensor:
+        options = (None, None, None, None, None, torch.float32, None, config)
+        parts = [run(b.mT, matrix.mT, *options).mT for matrix in _quantized_matrices(a, problem)]
+        sums = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if problem.a_quant and a.requires_grad:
+            sums = straight_through(sums, a, b)
         return out.copy_((sums if bias is None else sums + bias).reshape(out.shape))
 
     if out is None and not problem.out_quant:
         out = b.new_empty(call.out_shape, dtype=problem.out.dtype)
-    result = Chain(problem).without_out_quant().without_activation().around(multiply)(a, dense, bias, None, out)
+    runner = Chain(problem).without_out_quant().without_activation().around(multiply)
+    result = runner(a, _widened(b, problem), bias, None, out)
     return with_batch_axis(result, call.out_shape) if problem.out_quant else result
 
 
-def _flattened(stack: QuantTensor) -> QuantTensor | torch.Tensor:
-    """One matrix with the rows of all; dense if its blocks or packing would not line up."""
-    count, rows, columns = stack.shape
-    if stack.shuffle or stack.packed_axis == -2 or stack.block[0] == -1 or rows % stack.block[0]:
-        return stack.dequantize().flatten(0, 1)
-    return stack._map(lambda part: part.flatten(0, 1))._replace(shape=torch.Size((count * rows, columns)))
+def _described(a: Any, b: Any, offsets: Any, bias: Any = None, a_quant: Any = None, *rest: Any, **named: Any) -> Call:
+    """Checks a call as the user made it. Operands that `describe` does not take have stand-ins of the same shape."""
+    if is_plain_fp8(a):
+        if a_quant is not None:
+            raise ValueError(f"a_quant is {a_quant!r}; expected None, as a is quantized already")
+        a = a.new_empty((), dtype=torch.bfloat16).expand(a.shape)
+    if _is_dense(b) and offsets is None:
+        check_tensor("b", b, ACTIVATION_DTYPES)
+        b = b.new_empty((), dtype=torch.float8_e4m3fn).expand(b.shape)
+    return describe(a, _scaled(b), offsets, bias, a_quant, *rest, **named)
+
+
+def _widened(b: torch.Tensor, problem: Problem) -> Any:
+    """With bf16 on the dense side the other is rounded to bf16 too, which only a bf16 result's error bound allows."""
+    return b.float() if b.dtype == torch.bfloat16 and problem.out.dtype != torch.bfloat16 else b
+
+
+def _quantized_matrices(a: Any, problem: Problem) -> list[Any]:
+    """The rows of `a`, in as few quantized matrices as hold them."""
+    if problem.a_quant:
+        return [quantize(a.reshape(problem.m, problem.k), problem.a_quant)]
+    if isinstance(a, QuantTensor) and a.ndim == 2:
+        return [a]
+    return [_flattened(a)] if _flattens(a) or not problem.m else [a[index] for index in range(a.shape[0])]
+
+
+def _flattens(a: Any) -> bool:
+    """Whether the blocks and packing of a stack's matrices line up as those of one."""
+    if not isinstance(a, QuantTensor):
+        return True
+    return not (a.shuffle or a.packed_axis == -2 or a.block[0] == -1 or a.shape[1] % a.block[0])
+
+
+def _flattened(a: Any) -> Any:
+    """One matrix with all the rows of a stack or a plain FP8 tensor; dense unless `_flattens`."""
+    shape = torch.Size((a.shape[:-1].numel(), a.shape[-1]))
+    if not isinstance(a, QuantTensor):
+        return _scaled(a.reshape(shape))
+    if not shape[0]:
+        return _scaled(a.data.new_empty(shape, dtype=torch.float8_e4m3fn))
+    if not _flattens(a):
+        return a.dequantize().flatten(0, 1)
+    return a._map(lambda part: part.flatten(0, 1))._replace(shape=shape)
+
+
+def _is_dense(operand: Any) -> bool:
+    return isinstance(operand, torch.Tensor) and not is_plain_fp8(operand)
 
 
 def is_plain_fp8(operand: Any) -> bool:
@@ -111,6 +147,8 @@ def _scaled(operand: Any) -> Any:
     """A plain FP8 tensor as a QuantTensor with a scale of 1."""
     if not is_plain_fp8(operand):
         return operand
+    if operand.ndim not in (2, 3):  # A has been flattened
+        raise ValueError(f"b has shape {tuple(operand.shape)}; expected a matrix [K, N], or a stack for grouped_gemm")
     if operand.is_cuda and not torch.cuda.is_current_stream_capturing():
         one = _shared_one(torch.cuda.current_stream(operand.device))
     else:

@@ -60,7 +60,7 @@ def run(
 
 def explain(a: Any, b: Any, offsets: torch.Tensor | None, **options: Any) -> Explanation:
     if adapters.adapter_for(a, b, offsets, options.get("a_quant")):
-        a, b, options = adapters.operands_to_explain(a, b, options)
+        a, b, options = adapters.operands_to_explain(a, b, offsets, options)
     problem = describe(a, b, offsets, **options).problem
     backend = backend_for(problem.device)
     if _is_empty(problem):

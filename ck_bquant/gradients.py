@@ -19,6 +19,16 @@ def differentiable_gemm(
     return activation.function(sums).to(dtype) if activation else sums
 
 
+def straight_through(sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`sums`, the product of a quantized copy of `a` and a dense `b`, with the gradient for `a` of a @ b."""
+    result: torch.Tensor = _StraightThrough.apply(sums, a, b)  # type: ignore[no-untyped-call]
+    return result
+
+
+def through_dense(grad: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return grad.float() @ b.float().mT
+
+
 def of_bias(grad: torch.Tensor, offsets: torch.Tensor | None, shape: torch.Size) -> torch.Tensor:
     return (grad.float() if offsets is None else _sum_by_group(grad, offsets)).sum_to_size(shape)
 
@@ -46,6 +56,18 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             grad_bias = of_bias(grad, offsets, ctx.bias_shape)
         return grad_a, grad_bias, *[None] * 6
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        ctx.a_shape = a.shape
+        ctx.save_for_backward(b)
+        return sums
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return grad, through_dense(grad, *ctx.saved_tensors).view(ctx.a_shape), None
 
 
 def _sum_by_group(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:

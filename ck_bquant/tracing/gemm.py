@@ -112,7 +112,10 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     grads: list[Any] = [None] * len(inputs)
     b, b_scales, *_ = inputs[_B]
     has_dense_b = b_scales is None and b.dtype in ACTIVATION_DTYPES
-    if ctx.needs_input_grad[_A.start] and ctx.a_dtype in ACTIVATION_DTYPES and not has_dense_b:
+    needs_grad_a = ctx.needs_input_grad[_A.start] and ctx.a_dtype in ACTIVATION_DTYPES
+    if needs_grad_a and has_dense_b:
+        grads[_A.start] = gradients.through_dense(grad, b.mT if b_transposed else b)
+    elif needs_grad_a:
         options = (not b_transposed, offsets, None, None, None, ctx.a_dtype, None)
         grads[_A.start] = _gemm(*flat_operand("grad", grad), *inputs[_B], *options)
     if ctx.needs_input_grad[_B.start] and has_dense_b:
