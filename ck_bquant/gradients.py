@@ -73,4 +73,5 @@ class _StraightThrough(torch.autograd.Function):
 def _sum_by_group(rows: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     # A product, as adding by index would use atomics.
     groups = torch.arange(offsets.shape[0], device=offsets.device)
-    return (groups[:, None] == group_of_each_row(offsets, rows.shape[0])).float() @ rows.float()
+    members = groups[:, None] == group_of_each_row(offsets, rows.shape[0])
+    return members.float() @ rows.float().where(members.any(0)[:, None], 0)  # rows of no group may hold NaN

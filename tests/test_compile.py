@@ -208,7 +208,7 @@ def test_compiled_gradients_are_those_of_dense_weights(device):
             sums + x @ lora_a @ lora_b,
             torch.nn.functional.silu(sums[:, : N // 2]) * sums[:, N // 2 :],
             torch.cat((x[:2] @ matrices[0] + biases[0], x[2:] @ matrices[1] + biases[1])),
-            ck.quantize(x, "fp8_row").dequantize() @ dense,
+            (ck.quantize(x, "fp8_row").dequantize() + (x - x.detach())) @ dense,
         )
 
     def gradients(function):

@@ -92,8 +92,9 @@ def test_gradients():
     operands = build(INT4.but(a="fp32", bias="fp32"), torch.device("cpu"))
     operands.a, operands.bias = operands.a.clone().requires_grad_(), operands.bias.clone().requires_grad_()
     grad = torch.randn(99, 136, generator=torch.Generator().manual_seed(0))
+    grad[sum(RAGGED) :] = torch.nan
     operands.run(CPU).backward(grad)
-    pieces = grad.double().split([*RAGGED, 99 - sum(RAGGED)])
+    pieces = grad.nan_to_num().double().split([*RAGGED, 99 - sum(RAGGED)])
     weights = [*torch.from_numpy(operands.weights), torch.zeros(264, 136, dtype=torch.float64)]
     expected = torch.cat([piece @ weight.T for piece, weight in zip(pieces, weights, strict=True)])
     assert (operands.a.grad - expected).norm() < 1e-3 * expected.norm()
