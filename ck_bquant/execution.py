@@ -55,6 +55,8 @@ def run(
         out = b.data.new_empty(*call.out_shape, dtype=call.problem.out.dtype)  # sizes parse faster than a tuple
     elif call.copies_out or _overlaps(out, (a, b, bias, offsets)):
         return out.copy_(run(a, b, offsets, bias, a_quant, activation, None, out.dtype, None, config))
+    else:
+        torch.autograd.graph.increment_version(out)  # so that autograd sees the kernel's write
     return runner(a, b, bias, offsets, out)
 
 

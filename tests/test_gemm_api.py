@@ -82,6 +82,15 @@ def test_gradients(route, case):
 
 
 @on(PLANNED)
+def test_autograd_notices_a_write_to_out(operands):
+    out = ck.gemm(operands.a, operands.b)
+    loss = (torch.ones_like(out, requires_grad=True) * out).sum()
+    ck.gemm(operands.a, operands.b, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@on(PLANNED)
 def test_the_gradient_of_a_sum_whose_strides_are_zero(operands):
     a = operands.a.requires_grad_()
     out = ck.gemm(a, operands.b)
