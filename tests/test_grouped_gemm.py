@@ -18,9 +18,16 @@ ALONG_K = [
     INT4.but(activation="swiglu", shape=(92, 192, 264)),
     INT4.but(element="e2m1", block=(32, 1), scale="e8m0", activation="clamped_swiglu", shape=(95, 144, 288)),
     INT4.but(a_quant="fp8_g128", bias=None),
+    W8A8.but(shape=(300, 128, 272), groups=(100, 156, 40), a_block=(128, 128)),  # groups start inside blocks of A
     W8A8,
 ]
 ACROSS_K = [INT4.but(layout="RRR", shape=(92, 141, 133)), W8A8.but(layout="CRC", shape=(120, 130, 200), bias="fp32")]
+BOTH_WIDTHS = (20, 81, 96, 145, 161, 190)
+NARROWING = [
+    ("hopper_m160_n256_k64_w8_s3", INT4.but(activation="swiglu")),
+    ("hopper_m96_n256_k128_w8_s3", W8A8),
+    ("hopper_m192_n128_k128_w8_s3", INT4.but(a="fp16")),
+]
 CASES = [
     *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *HOPPER)),
     *((route, case) for case in ACROSS_K for route in (CPU, *HOPPER)),
@@ -30,6 +37,11 @@ CASES = [
         for route in PORTABLE
     ),
     *((route, INT4) for route in routes_of("hopper_m64_n64_k64_w4_s3")),
+    *(
+        (route, case.but(shape=(700, 256, 272), groups=BOTH_WIDTHS))
+        for config, case in NARROWING
+        for route in routes_of(config)
+    ),
     *((route, W8A8) for route in routes_of("hopper_m48_n128_k128_w8_s3")),
 ]
 

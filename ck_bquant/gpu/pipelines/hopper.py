@@ -34,8 +34,7 @@ _MOST_PASS_TOKENS = 128
 _SCALE_THREADS = 64
 _MOST_STAGES = 10
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 208, 256)
-_GROUPED_WIDTHS = (80, 144)
-"""A little over a power of two, which suits the spread of group sizes. For dense problems they add only kernels."""
+_GROUPED_BOX_ROWS = 16
 _ROWS_AND_WAVES = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8), (256, 16))
 
 
@@ -76,7 +75,6 @@ class Hopper(Pipeline):
                 config.split_k > 4 and n > 64,
                 config.multicast > 1 and m < 48,
                 problem.transposed and (m < 32 or n > 128 * waves // 8),
-                not exhaustive and not problem.is_grouped and m in _GROUPED_WIDTHS,
             )
             if any(pointless):
                 continue
@@ -157,17 +155,20 @@ class Hopper(Pipeline):
         )
         per_sm = math.ceil(tiles / usable) if sizes.groups == 1 else max(1, tiles / usable + 0.5)
         outputs = c.m * c.n / p.rows_per_output
+        # A group's tile narrows by 16 where it can, which is about half of the time if its rows come that near.
+        spare_rows = c.m - sizes.m / sizes.likely_m_tiles(c.m) if p.is_grouped else 0
+        used = 1 - min(16, spare_rows / 2) / c.m
         return HopperWork(
             depth=ceil_div(ceil_div(sizes.k, c.k), c.split_k) * c.k / 128,
             tiles_per_sm=per_sm,
             mean_tiles_per_sm=tiles / self.target.multiprocessors,
             rounds=math.ceil(per_sm / c.blocks_per_sm),
             groups=self._groups,
-            mma_cycles=self._slabs * max(c.m, 32) * 2 * p.token_bytes,
+            mma_cycles=self._slabs * max(c.m * used, 32) * 2 * p.token_bytes,
             decode_instructions=self._decode_instructions,
-            scale_instructions=self._scale_instructions,
+            scale_instructions=self._scale_instructions * used,
             waits=self._has_partial_sums * ceil_div(self._slabs * c.m, _MOST_PASS_TOKENS) * 128 / self._scale_run,
-            token_scales=self._token_scale_loads,
+            token_scales=self._token_scale_loads * used,
             stages=128 / c.k,
             stages_in_flight=c.stages - 1,
             tile_bytes=c.m * 128 * p.token_bytes / c.multicast + self.weight_bytes(c.n, 128),
@@ -197,7 +198,7 @@ class Hopper(Pipeline):
             rows, width = (problem.n, problem.m) if p.transposed else (problem.m, problem.out_columns)
             out = ByteMatrix(rows, width * 2, max(problem.out.strides[0], width) * 2)
             rows, width = (c.m, c.n // p.rows_per_output // self._groups)[:: -1 if p.transposed else 1]
-            maps.append(_tensor_map(2, "out", out, 2, rows, width * 2))
+            maps.append(_tensor_map(2, "out", out, 2, _GROUPED_BOX_ROWS if p.is_grouped else rows, width * 2))
         return tuple(maps)
 
     def _with_most_stages(self) -> Config:

@@ -48,7 +48,7 @@ CK_DEVICE void pin(T*& value) {
   asm volatile("" : "+l"(value)::"memory");
 }
 
-// Dependent launch: a kernel may start early, but touches no global memory before this returns.
+// Dependent launch: a kernel may start early, but touches nothing that the previous one does before this returns.
 CK_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -54,7 +54,7 @@ class DecodePipeline {
     if (scheduler.done()) return;
     const Work work = scheduler.work();
     Source source(args, work, wave);
-    if constexpr (!Scheduler::reads_memory) source.prefetch(args, work);
+    if constexpr (!Scheduler::is_grouped) source.prefetch(args, work);
     arch::wait_for_previous_kernel();
     arch::let_next_kernel_start();
 

@@ -10,11 +10,14 @@ namespace ck_bquant {
 template <class Problem, Policy policy, class Scheduler, class Epilogue>
 class HopperPipeline {
   using Ring = hopper::Ring<Problem, policy>;
-  using Loop = hopper::MainLoop<Problem, policy>;
-  using Result = hopper::WaveResult<Loop, Epilogue>;
-  using Writer = conditional<(policy.split_k > 1), hopper::SplitWriter<Loop, policy, Epilogue>,
-                             conditional<policy.staged_out, hopper::StagedWriter<Loop, policy, Epilogue>,
-                                         hopper::DirectWriter<Loop, policy, Epilogue>>>;
+  template <int width>
+  using Loop = hopper::MainLoop<Problem, policy, width>;
+  template <class AnyLoop>
+  using WriterOf =
+      conditional<(policy.split_k > 1), hopper::SplitWriter<AnyLoop, policy, Epilogue>,
+                  conditional<policy.staged_out, hopper::StagedWriter<AnyLoop, policy, Epilogue, Scheduler::is_grouped>,
+                              hopper::DirectWriter<AnyLoop, policy, Epilogue>>>;
+  using Writer = WriterOf<Loop<policy.tile.m>>;
   static constexpr bool is_clustered = policy.cluster() > 1;
 
   struct Shared {
@@ -58,20 +61,35 @@ class HopperPipeline {
   static constexpr bool moves_registers = policy.multiplier_registers != 0;
 
   static CK_DEVICE void consume(const Args& args, Shared& shared, int wave) {
-    Loop loop(shared.tiles, shared.control, wave);
+    typename Ring::Cursor cursor;
     arch::wait_for_previous_kernel();
     arch::let_next_kernel_start();
     for (Scheduler scheduler(args.gemm); !scheduler.done(); scheduler.advance()) {
       const Work work = scheduler.work();
       Epilogue::prefetch(args.gemm, work);
-      Result result{};
-      loop.accumulate(result.sums, work);
-      CK_UNROLL
-      for (int unit = 0; unit < Result::units; ++unit)
-        result.epilogues[unit] = {args.gemm, work, loop.even_row(unit * Result::halves)};
-      Writer::write(args, work, loop, result, shared.writer_buffer, shared.writer_barriers[wave], wave);
+      // Groups seldom fill their tiles, so they get a narrower loop too. With a third the assembler serializes them.
+      constexpr int narrower = Loop<policy.tile.m>::next_narrower_width;
+      if constexpr (Scheduler::is_grouped && narrower >= 32) {
+        if (work.m_end - work.m <= narrower) {
+          compute_tile<narrower>(args, work, shared, cursor, wave);
+          continue;
+        }
+      }
+      compute_tile<policy.tile.m>(args, work, shared, cursor, wave);
     }
     Writer::finish();
+  }
+
+  template <int width>
+  static CK_DEVICE void compute_tile(const Args& args, const Work& work, Shared& shared, typename Ring::Cursor& cursor,
+                                     int wave) {
+    Loop<width> loop(shared.tiles, shared.control, cursor, wave);
+    hopper::WaveResult<Loop<width>, Epilogue> result{};
+    loop.accumulate(result.sums, work);
+    CK_UNROLL
+    for (int unit = 0; unit < result.units; ++unit)
+      result.epilogues[unit] = {args.gemm, work, loop.even_row(unit * result.halves)};
+    WriterOf<Loop<width>>::write(args, work, loop, result, shared.writer_buffer, shared.writer_barriers[wave], wave);
   }
 };
 

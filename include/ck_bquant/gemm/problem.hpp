@@ -9,7 +9,7 @@
 namespace ck_bquant {
 
 // A Problem is a struct with
-//   A           bf16, fp16, fp32, a Quantized of e4m3 or e5m2, or a QuantizedOnLoad
+//   A           bf16, fp16, fp32, a Quantized without zeros, or a QuantizedOnLoad
 //   B           a Quantized
 //   Bias, Out   bf16, fp16 or fp32
 //   OutQuant    void, or the Scheme by which Out values are quantized in turn

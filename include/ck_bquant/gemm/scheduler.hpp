@@ -1,6 +1,7 @@
 // Schedulers: which Work each block does. `width` is a tile's rows within one half of B.
 //
-// Whole waves use a scheduler together. If it `reads_memory`, it waits for the previous kernel when it is made.
+// Whole waves use a scheduler together. If it `is_grouped` it reads memory, so it waits for the previous kernel when it
+// is made.
 #pragma once
 
 #include "ck_bquant/gemm/problem.hpp"
@@ -14,7 +15,7 @@ namespace ck_bquant {
 template <Policy policy, int width>
 class PersistentScheduler {
  public:
-  static constexpr bool reads_memory = false;
+  static constexpr bool is_grouped = false;
 
   CK_DEVICE explicit PersistentScheduler(const GemmArgs& args)
       : args(args),
@@ -57,7 +58,7 @@ class PersistentScheduler {
 template <Policy policy, int width>
 class BalancedScheduler {
  public:
-  static constexpr bool reads_memory = false;
+  static constexpr bool is_grouped = false;
 
   CK_DEVICE explicit BalancedScheduler(const GemmArgs& args) : args(args) {}
 
@@ -85,7 +86,7 @@ class BalancedScheduler {
 template <Policy policy, int width>
 class GroupedScheduler {
  public:
-  static constexpr bool reads_memory = true;
+  static constexpr bool is_grouped = true;
 
   CK_DEVICE explicit GroupedScheduler(const GemmArgs& args) : args(args), index(arch::block_index()) {
     arch::wait_for_previous_kernel();
@@ -141,8 +142,11 @@ class GroupedScheduler {
   CK_DEVICE void choose(int group, int begin, int end, u32 tile) {
     const u32 height = m_tiles(begin, end);
     const bool is_past_the_last = group == args.groups;
-    found = {.m = int(begin + tile % height * policy.tile.m),
-             .m_end = end,
+    // A group's tiles are about equally full, so that a pipeline which narrows its tiles can narrow them all.
+    constexpr u32 grain = gcd(policy.tile.m, 16);
+    const int rows = ceil_div<u32>(end - begin, height * grain) * grain, first = begin + tile % height * rows;
+    found = {.m = first,
+             .m_end = min(end, first + rows),
              .n = int(tile / height * width),
              .n_end = args.n,
              .k = 0,

@@ -13,7 +13,6 @@ struct SharedTile {
   static constexpr int row_bytes = bytes_per_row;
   static constexpr int bytes = rows * row_bytes;
   static constexpr int panel_width = swizzled ? gcd(row_bytes, 128) : row_bytes;
-  static constexpr int panels = row_bytes / panel_width;
 
   static CK_HOST_DEVICE constexpr u32 offset(u32 row, u32 byte) {
     const u32 swizzle = swizzled ? row * panel_width / 128 % (panel_width / 16) * 16 : 0;

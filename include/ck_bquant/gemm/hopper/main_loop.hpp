@@ -13,7 +13,8 @@ enum class Scaling {
   final_sums,    // the block spans K
 };
 
-template <class Problem, Policy policy>
+// Sums the first `width` tokens of a tile.
+template <class Problem, Policy policy, int width>
 class MainLoop {
   static constexpr TileShape tile = policy.tile;
   using Ring = hopper::Ring<Problem, policy>;
@@ -28,7 +29,7 @@ class MainLoop {
  public:
   // A wave's slabs alternate between the halves of B.
   static constexpr int slabs = tile.n / slab_rows / policy.waves;
-  static constexpr int fragments = tile.m / fragment_tokens;
+  static constexpr int fragments = width / fragment_tokens;
   using Sums = SumFragment[slabs][fragments];
 
  private:
@@ -41,9 +42,9 @@ class MainLoop {
   static constexpr bool has_partial_sums = scaling == Scaling::partial_sums;
 
   // Partial sums get 64 registers. A larger tile goes through each run in passes: by slab, and then by part of M.
-  static constexpr bool has_passes = has_partial_sums && slabs * tile.m > 128;
+  static constexpr bool has_passes = has_partial_sums && slabs * width > 128;
   static constexpr int pass_slabs = has_passes ? 1 : slabs;
-  static constexpr int parts = has_passes && tile.m > 128 ? 2 : 1;
+  static constexpr int parts = has_passes && width > 128 ? 2 : 1;
   static constexpr int pass_fragments = fragments / parts;
   static constexpr int passes = slabs / pass_slabs * parts;
   using PassSums = SumFragment[pass_slabs][pass_fragments];
@@ -58,8 +59,11 @@ class MainLoop {
   using Chunk = WeightFragment[pass_slabs][chunk_k / step];
 
  public:
-  CK_DEVICE MainLoop(const typename Ring::Tiles& tiles, typename Ring::Control& control, int wave)
-      : tiles(tiles), control(control), first_slab(wave * (slabs / halves)) {}
+  CK_DEVICE MainLoop(const typename Ring::Tiles& tiles, typename Ring::Control& control, typename Ring::Cursor& cursor,
+                     int wave)
+      : tiles(tiles), control(control), cursor(cursor), first_slab(wave * (slabs / halves)) {}
+
+  static constexpr int next_narrower_width = width - (parts > 1 ? 32 : 16);
 
   // Within the slab's half.
   CK_DEVICE int even_row(int slab) const { return Ring::Weights::even_row(first_slab + slab / halves); }
@@ -149,9 +153,9 @@ class MainLoop {
 
   // PTX's matrix descriptor for one step of the stage's tokens. Its fields count 16 bytes.
   CK_DEVICE u64 token_descriptor(int token, int k) const {
-    constexpr u32 width = TokenTile::panel_width;
-    constexpr u32 swizzle_mode = width == 128 ? 1 : width == 64 ? 2 : 3;
-    constexpr u32 next_panel = TokenTile::rows * width / 16, next_eight_rows = 8 * width / 16;
+    constexpr u32 panel = TokenTile::panel_width;
+    constexpr u32 swizzle_mode = panel == 128 ? 1 : panel == 64 ? 2 : 3;
+    constexpr u32 next_panel = TokenTile::rows * panel / 16, next_eight_rows = 8 * panel / 16;
     const u32 offset = Ring::tokens_across_k ? TokenTile::offset(k, token * sizeof(Token))
                                              : TokenTile::offset(token, k * sizeof(Token));
     // In a cluster the address's upper bits hold the block's rank.
@@ -235,8 +239,8 @@ class MainLoop {
 
   const typename Ring::Tiles& tiles;
   typename Ring::Control& control;
+  typename Ring::Cursor& cursor;
   int first_slab;
-  typename Ring::Cursor cursor;
 };
 
 }  // namespace ck_bquant::hopper

@@ -48,7 +48,7 @@ class ScaleProducer {
                               {int(work.m + (t * threads + thread) % token_scales_per_run * Ring::band_tokens), work.k},
                               {work.m_end, work.k_end});
       });
-      if constexpr (!Scheduler::reads_memory) row_stream.prefetch(args.prefetch_k);
+      if constexpr (!Scheduler::is_grouped) row_stream.prefetch(args.prefetch_k);
       arch::wait_for_previous_kernel();
 
       for (int k = work.k; k < work.k_end;) {

@@ -17,7 +17,7 @@ class TileProducer {
     arch::prefetch_map(args.a_map);
     arch::prefetch_map(args.b_map);
     Scheduler scheduler(args.gemm);
-    if (!Scheduler::reads_memory && arch::elect_lane()) {
+    if (!Scheduler::is_grouped && arch::elect_lane()) {
       const Work work = scheduler.work();
       for (int k = work.k; k < work.k_end && k - work.k < args.gemm.prefetch_k; k += policy.tile.k) {
         for_each_weight_box(args.gemm, work, k, [&](u32, int x, int y) { arch::prefetch_box(args.b_map, x, y); });

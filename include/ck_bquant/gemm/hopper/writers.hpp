@@ -44,9 +44,9 @@ struct DirectWriter {
   }
 };
 
-// Through shared memory, to 16-bit or quantized rows. A tensor copy takes a whole tile, and runs on while the next is
-// summed. Threads copy a tile that is quantized on the way, or that would reach into the next group's rows.
-template <class Loop, Policy policy, class Epilogue>
+// Through shared memory, to 16-bit or quantized rows. Tensor copies take the tile, and run on while the next is summed.
+// Threads copy rows that are quantized on the way, or whose box would reach into the next group's.
+template <class Loop, Policy policy, class Epilogue, bool is_grouped>
 class StagedWriter {
   using Result = WaveResult<Loop, Epilogue>;
   using Out = typename Epilogue::Out;
@@ -64,6 +64,7 @@ class StagedWriter {
   static constexpr int team_threads = team_waves * arch::wave_size, team_columns = team_waves * wave_columns;
   using Tile = conditional<Epilogue::is_transposed, SharedTile<team_columns, policy.tile.m * sizeof(Out)>,
                            SharedTile<policy.tile.m, team_columns * sizeof(Out)>>;
+  static constexpr int box_rows = is_grouped ? 16 : Tile::rows;
 
  public:
   static constexpr int buffer_bytes = Tile::bytes * policy.waves / team_waves;
@@ -92,16 +93,19 @@ class StagedWriter {
 
     const int first_column = work.n / Epilogue::rows_per_column + team * team_columns;
     const u32 thread = u32(arch::thread_index()) % team_threads;
-    if (quantizes || (work.m_end != args.gemm.m && work.m_end - work.m < policy.tile.m)) {
-      copy_by_threads(args.gemm, work, tile, first_column, thread);
-    } else if (thread == 0) {
+    const int rows = min(work.m_end - work.m, policy.tile.m);
+    const int boxes = quantizes ? 0 : is_grouped ? rows / box_rows : 1;
+    if (thread < boxes) {
       const int x = Epilogue::is_transposed ? work.m : first_column,
                 y = Epilogue::is_transposed ? first_column : work.m;
       CK_UNROLL
       for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width) {
-        arch::store_box(tile + Tile::offset(0, byte), args.out_map, x + byte / int(sizeof(Out)), y);
+        arch::store_box(tile + Tile::offset(thread * box_rows, byte), args.out_map, x + byte / int(sizeof(Out)),
+                        y + thread * box_rows);
       }
     }
+    if constexpr (quantizes || is_grouped)
+      copy_by_threads(args.gemm, work, tile, first_column, boxes * box_rows, rows, thread);
   }
 
  private:
@@ -125,17 +129,17 @@ class StagedWriter {
   }
 
   static CK_DEVICE void copy_by_threads(const GemmArgs& args, const Work& work, const u8* tile, int first_column,
-                                        u32 thread) {
+                                        int from_row, int rows, u32 thread) {
     // A longer piece spreads the cost of its block's scale.
     constexpr int piece = quantizes ? 16 : 8, pieces_per_row = team_columns / piece, chunks = piece / 8;
     constexpr int rows_per_turn = team_threads / pieces_per_row;
     static_assert(team_threads % pieces_per_row == 0);
-    const int rows = min(work.m_end - work.m, policy.tile.m), in_tile = thread % pieces_per_row * piece;
+    const int in_tile = thread % pieces_per_row * piece;
     const int column = first_column + in_tile;
     const bool has_columns = column < work.n_end / Epilogue::rows_per_column;
 
-    CK_UNROLL_BY(4)
-    for (int first_row = 0; first_row < rows; first_row += rows_per_turn) {
+    CK_UNROLL_BY(quantizes ? 4 : 1)
+    for (int first_row = from_row; first_row < rows; first_row += rows_per_turn) {
       const int row = first_row + thread / pieces_per_row;
       const bool is_inside = has_columns && row < rows;
       Vector<u32, 4> values[chunks] = {};
