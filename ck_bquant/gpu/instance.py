@@ -30,6 +30,7 @@ struct Problem {{
   static constexpr Layouts layouts{{.a = Layout::{p.a_layout}, .b = Layout::{p.b_layout},
                                    .aligned_out_rows = {p.aligned_out_rows:d}}};
   static constexpr Activation activation = Activation::{activation};
+  static constexpr bool is_grouped = {p.is_grouped:d};
 }};
 constexpr Policy policy{{.tile = {{.m = {c.m}, .n = {c.n}, .k = {c.k}}}, .waves = {c.waves}, .stages = {c.stages},
                         .split_k = {c.split_k}, .multicast = {c.multicast}, .blocks_per_sm = {c.blocks_per_sm},

@@ -128,7 +128,7 @@ def _tuned_plan(problem: Problem, target: Target) -> Plan | None:
         return legal[problem.m if problem.m in legal else max(in_bucket)][1]
 
     def lag(config: Config, m: int) -> float:
-        sized = replace(problem, m=m)
+        sized = problem.with_rows(m)
         return plan_with(sized, target, config, "").estimate_us / untuned_plan(sized, target).estimate_us
 
     # A neighbour keeps its measured lead over the untuned choice, less what the cost model says it loses at this M.

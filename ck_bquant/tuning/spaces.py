@@ -20,7 +20,7 @@ from ck_bquant.cpu.plan import make_plan
 from ck_bquant.gpu import planner
 from ck_bquant.gpu.backend import GpuBackend
 from ck_bquant.gpu.cache import code_object
-from ck_bquant.gpu.config import Config
+from ck_bquant.gpu.config import Config, Fusion
 from ck_bquant.gpu.cuda import CudaMachine
 from ck_bquant.gpu.launch import Instance
 from ck_bquant.gpu.warmup import launches_of
@@ -112,7 +112,7 @@ class GpuSpace:
         c = Config.parse(config)
         variants = []
         if not problem.offsets and c.pipeline != "decode":
-            m_tiles = ceil_div(problem.m, c.m)
+            m_tiles = ceil_div(problem.n if Fusion.swap in c.fusion else problem.m, c.m)
             heights = {min(raster, m_tiles) for raster in _RASTERS} - {min(c.raster, m_tiles)}
             variants += [replace(c, raster=height) for height in sorted(heights)]
         if not problem.offsets and c.pipeline != "portable" and us < _LONGEST_WITH_PREFETCH_US:

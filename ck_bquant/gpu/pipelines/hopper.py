@@ -243,7 +243,9 @@ class Hopper(Pipeline):
     def _band_tokens(self) -> int:
         """As Ring::band_tokens: how many tokens the kernel gives one scale."""
         a = self.problem.a
-        band = math.gcd(self.config.m, a.block_rows) if isinstance(a, QuantizedType) else 1
+        if not isinstance(a, QuantizedType) or (self.problem.is_grouped and a.block_rows != WHOLE_AXIS):
+            return 1
+        band = math.gcd(self.config.m, a.block_rows)
         return band if band >= 16 else 1
 
     @cached_property
@@ -318,7 +320,11 @@ class Hopper(Pipeline):
         )
         loaders_fit = 16 + streams * (2 + c.k // self._scale_run) <= self._registers[0]
         reads_broadcasts = p.b_layout is Layout.along_k and not (p.has_token_scales and p.b.element.bits == 8)
-        margin = 8 * (c.waves == 16) + 16 * self._slabs * reads_broadcasts
+        margin = (
+            8 * (c.waves == 16)
+            + 24 * (p.is_grouped and not self._has_partial_sums)
+            + 16 * self._slabs * reads_broadcasts
+        )
         return loaders_fit and self._needed_registers + margin <= self._registers[1]
 
     @property

@@ -15,6 +15,7 @@ namespace ck_bquant {
 //   OutQuant    void, or the Scheme by which Out values are quantized in turn
 //   layouts     a constexpr Layouts
 //   activation  a constexpr Activation
+//   is_grouped  a constexpr bool
 
 // Scales and zeros are read through their strides, so their layout makes no instance of its own.
 struct Layouts {

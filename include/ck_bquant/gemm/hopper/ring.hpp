@@ -52,7 +52,8 @@ struct Ring {
   static constexpr TokenScaling token_scaling = [] {
     if constexpr (!is_fp8) {
       return TokenScaling::none;
-    } else if (gcd(tile.m, A::block.n) >= 16) {
+    } else if (gcd(tile.m, A::block.n) >= 16 && (!Problem::is_grouped || A::block.n == whole_axis)) {
+      // A group starts at any row, so its tiles do not line up with blocks of rows.
       return TokenScaling::in_bands;
     } else if (A::block.k == whole_axis) {
       return TokenScaling::at_the_end;
