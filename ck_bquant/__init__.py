@@ -1,6 +1,6 @@
 """Block-quantized GEMM for PyTorch."""
 
-from ck_bquant import nn, tuning
+from ck_bquant import backends, nn, tuning
 from ck_bquant.checkpoints.pretrained import from_pretrained
 from ck_bquant.conversion import cast
 from ck_bquant.groups import padded_offsets
@@ -12,6 +12,8 @@ from ck_bquant.quantization import quantize, quantize_both
 from ck_bquant.quantize_config import QuantizeConfig
 from ck_bquant.scheme import SCHEMES, Scheme
 from ck_bquant.tensor import QuantTensor
+
+backends.import_gpu_side()
 
 __version__ = "0.1.0"
 

@@ -1,7 +1,7 @@
 """The activations of a GEMM's epilogue; include/ck_bquant/numeric/activation.hpp has the same list."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -16,7 +16,7 @@ _CLAMP_STEEPNESS = 1.702
 @dataclass(frozen=True, eq=False)
 class Activation:
     name: str
-    function: Callable[[torch.Tensor], torch.Tensor]
+    function: Callable[[torch.Tensor], torch.Tensor] = field(repr=False)  # its address would get into cache keys
     """In torch ops, over the last axis."""
     gate: Literal["halves", "interleaved"] | None = None
     """Where a gated activation finds its two inputs, the gate first. It halves the last axis."""

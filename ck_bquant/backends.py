@@ -56,6 +56,12 @@ class Backend(Protocol):
 _MODULES = {"cpu": "ck_bquant.cpu", "cuda": "ck_bquant.gpu"}
 
 
+def import_gpu_side() -> None:
+    """Where torch was built for GPUs, so that the first call need not. It does not touch the driver."""
+    if torch.version.cuda or torch.version.hip:
+        importlib.import_module("ck_bquant.gpu.quant")
+
+
 def backend_for(device: torch.device) -> Backend:
     if device.type not in _MODULES:
         raise ValueError(f"the tensors are on {device}; expected {' or '.join(_MODULES)}")

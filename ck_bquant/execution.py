@@ -1,20 +1,23 @@
 """From a GEMM's arguments to its launch. Everything before the launch is memoized."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ck_bquant import adapters, dispatch, gradients
 from ck_bquant.backends import Explanation, Runner, backend_for
+from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.packing import ALIGNMENT
 from ck_bquant.problem import Problem
+from ck_bquant.scheme import Scheme
 from ck_bquant.steps import Chain
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.validation import Call, describe
 
 _MAX_PREPARED = 1 << 15
-_prepared: dict[Hashable, tuple[Call, Runner]] = {}
+_prepared: dict[Hashable, tuple[Any, ...]] = {}
 
 
 def run(
@@ -29,17 +32,28 @@ def run(
     out: torch.Tensor | None,
     config: str | None,
 ) -> Any:
-    options = (a_quant, activation, out_quant, out_dtype)
     key: Hashable
     try:
-        key = (_signature(a), b.description, _signature(offsets), _signature(bias), options, _signature(out), config)
+        key = (
+            _signature(a),
+            b.description,
+            None if offsets is None else _signature(offsets),
+            None if bias is None else _signature(bias),
+            None if out is None else _signature(out),
+            a_quant,
+            activation,
+            out_quant,
+            out_dtype,
+            config,
+        )
         found = _prepared.get(key)
     except (AttributeError, TypeError, RuntimeError):
         key = found = None  # an operand to adapt, or bad input, which describe() names
     if found is None:
+        options = (a_quant, activation, out_quant, out_dtype)
         if adapter := adapters.adapter_for(a, b, offsets, a_quant):
             return adapter(run, a, b, offsets, bias, *options, out, config)
-        found = _prepare(key, describe(a, b, offsets, bias, *options, out, config), config)
+        found = _remember(key, _prepare(describe(a, b, offsets, bias, *options, out, config), config))
     call, runner = found
 
     if torch.is_grad_enabled() and not out_quant and (_needs_grad(a) or _needs_grad(bias)):
@@ -60,6 +74,27 @@ def run(
     return runner(a, b, bias, offsets, out)
 
 
+def run_with_input_scale(
+    a: Any, scale: torch.Tensor, scheme: Scheme, b: QuantTensor, bias: Any, out_dtype: torch.dtype | None
+) -> torch.Tensor | None:
+    """The product with `a` quantized by one given scale. None unless two kernels do it all, and no gradient is due."""
+    if torch.is_grad_enabled() and (_needs_grad(a) or _needs_grad(bias)):
+        return None
+    try:
+        signatures = _signature(a), _signature(scale), None if bias is None else _signature(bias)
+        key = (signatures, b.description, scheme, out_dtype)
+        found = _prepared.get(key)
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+    if found is None:
+        found = _remember(key, _prepare_with_input_scale(a, scale, scheme, b, bias, out_dtype))
+    if not found:
+        return None
+    call, encode, runner = found
+    out = a.new_empty(*call.out_shape, dtype=call.problem.out.dtype)
+    return runner(encode(a, scale), b, bias, None, out)  # type: ignore[no-any-return]
+
+
 def explain(a: Any, b: Any, offsets: torch.Tensor | None, **options: Any) -> Explanation:
     if adapters.adapter_for(a, b, offsets, options.get("a_quant")):
         a, b, options = adapters.operands_to_explain(a, b, offsets, options)
@@ -77,8 +112,6 @@ def forget_plans() -> None:
 
 
 def _signature(operand: Any) -> Hashable:
-    if operand is None:
-        return None
     if type(operand) is QuantTensor:
         return operand.description
     return operand.shape, operand.stride(), operand.dtype, operand.device, operand.data_ptr() % ALIGNMENT
@@ -88,18 +121,37 @@ def _needs_grad(operand: object) -> bool:
     return getattr(operand, "requires_grad", False)
 
 
-def _prepare(key: Hashable, call: Call, config: str | None) -> tuple[Call, Runner]:
+def _prepare(call: Call, config: str | None) -> tuple[Call, Runner]:
     problem = call.problem
     backend = backend_for(problem.device)
     if _is_empty(problem):
         runner = Chain(problem).without_out_quant().without_activation().around(_fill_with_bias)
     else:
         runner = backend.prepare(problem, config)
+    return call, runner
+
+
+def _prepare_with_input_scale(
+    a: Any, scale: torch.Tensor, scheme: Scheme, b: QuantTensor, bias: Any, out_dtype: torch.dtype | None
+) -> tuple[Any, ...]:
+    """The call, its quantizer and its runner; or nothing."""
+    is_plain = isinstance(a, torch.Tensor) and a.dtype in ACTIVATION_DTYPES and a.shape[-1:] == b.shape[:1]
+    if not is_plain or (scale.dtype, scale.shape, scale.device) != (torch.float32, (), a.device):
+        return ()
+    call = describe(a, b, None, bias, out_dtype=out_dtype)
+    problem, shape = call.problem, (call.problem.m, call.problem.k)
+    kernels = None if call.copies_a or _is_empty(problem) else dispatch.kernels_for(problem.device, shape)
+    if not (encode := kernels and kernels.with_one_scale(shape, problem.a_data, scheme)):
+        return ()
+    return call, encode, backend_for(problem.device).prepare(replace(problem, a=encode(a, scale).description), None)
+
+
+def _remember(key: Hashable, found: tuple[Any, ...]) -> tuple[Any, ...]:
     if len(_prepared) >= _MAX_PREPARED:
         _prepared.clear()
     if key is not None:
-        _prepared[key] = call, runner
-    return call, runner
+        _prepared[key] = found
+    return found
 
 
 def _is_empty(problem: Problem) -> bool:

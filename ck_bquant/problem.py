@@ -83,8 +83,15 @@ class Quantized:
         return _first_equal(self)
 
     @cached_property
-    def size(self) -> torch.Size:
-        return torch.Size(self.shape)
+    def tensor_fields(self) -> dict[str, object]:
+        """Those of a QuantTensor that are not tensors."""
+        return {
+            "element": self.element.name,
+            "block": self.block,
+            "shape": torch.Size(self.shape),
+            "shuffle": self.shuffle,
+            "packed_axis": self.packed_axis,
+        }
 
     @cached_property
     def _hash(self) -> int:

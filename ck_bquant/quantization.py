@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -55,13 +54,6 @@ def quantize_both(
 def round_trip(x: torch.Tensor, scheme: Scheme | str, dtype: torch.dtype) -> torch.Tensor:
     """`quantize(x, scheme).dequantize(dtype)`, row-major."""
     return prepared(_prepare_round_trip, (x,), (scheme, dtype))(x)
-
-
-def quantizer_like(x: torch.Tensor, scheme: Scheme) -> Callable[[torch.Tensor], QuantTensor] | None:
-    """The GPU's `quantize`, with nothing to look up, for tensors that lie in memory like `x` whatever their shape."""
-    kernels = kernels_for(x.device, x.shape)
-    run = kernels and kernels.quantize(x, None, None, scheme, QuantizeConfig())
-    return partial(run, scales=None, offsets=None) if run else None
 
 
 def check_input(x: torch.Tensor) -> None:

@@ -11,16 +11,26 @@ import torch
 from ck_bquant.backends import Runner
 from ck_bquant.packing import aligned_pitch, aligned_rows
 from ck_bquant.problem import Problem, Quantized, Strided
-from ck_bquant.quantization import quantize, quantizer_like, round_trip
+from ck_bquant.quantization import quantize, round_trip
 from ck_bquant.scheme import E8M0
 from ck_bquant.tensor import QuantTensor
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The `a_quant` of a problem, for a back end that can do it with less ado than the step's `around`."""
+
+    problem: Problem
+    widened_to: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
 class Step:
     words: str
     bytes_moved: int
-    around: Callable[[Runner], Runner]
+    around: Callable[[Runner], Runner] | None
+    """None where the kernel's runner sees to it."""
+    rounding: Rounding | None = None
 
 
 @dataclass(frozen=True)
@@ -36,8 +46,15 @@ class Chain:
     def around(self, run: Runner) -> Runner:
         """The runner of the whole problem, given one for what is left."""
         for step in reversed(self.steps):
-            run = step.around(run)
+            run = step.around(run) if step.around else run
         return run
+
+    def split_at_rounding(self) -> tuple[Chain, Rounding | None]:
+        """The steps outside the rounding of A, and that rounding, if its result goes straight to the kernel."""
+        steps = [step for step in self.steps if step.around]
+        if steps and steps[-1].rounding:
+            return Chain(self.problem, tuple(steps[:-1])), steps[-1].rounding
+        return self, None
 
     def words(self) -> list[str]:
         return [step.words for step in self.steps]
@@ -69,14 +86,9 @@ class Chain:
             return self
         shape = (p.m, p.k)
         inner = replace(p, a=Quantized.made_by(scheme, shape, p.a_data.dtype, p.device), a_quant=None)
-        quantizer: Callable[[torch.Tensor], QuantTensor] | None = None
-
-        def change(a: torch.Tensor) -> QuantTensor:
-            nonlocal quantizer
-            quantizer = quantizer or quantizer_like(_as_matrix(a, shape), scheme)
-            return quantizer(a) if quantizer else quantize(_as_matrix(a, shape), scheme)
-
-        return self._before("A is first quantized", inner, change)
+        return self._before(
+            "A is first quantized", inner, lambda a: quantize(_as_matrix(a, shape), scheme), Rounding(p)
+        )
 
     def with_dense_a(self) -> Chain:
         p = self.problem
@@ -90,7 +102,9 @@ class Chain:
         inner = replace(p, a=Strided(dtype, (p.k, 1)), a_quant=None)
         if scheme:
             words = f"A is first quantized and widened to {dtype}"
-            return self._before(words, inner, lambda a: round_trip(_as_matrix(a, shape), scheme, dtype).contiguous())
+            return self._before(
+                words, inner, lambda a: round_trip(_as_matrix(a, shape), scheme, dtype).contiguous(), Rounding(p, dtype)
+            )
         return self._before(f"A is first widened to {dtype}", inner, lambda a: a.dequantize(dtype).contiguous())
 
     def with_aligned_a(self) -> Chain:
@@ -102,22 +116,20 @@ class Chain:
         return self._before(words, replace(p, a=data), aligned_rows)
 
     def transposed(self) -> Chain:
-        """Swaps two quantized operands. Kernels take only addresses from them, so the tensors stay as they are."""
+        """Swaps two quantized operands. The kernel's runner swaps their addresses, so the tensors stay as they are."""
         p = self.problem
         assert isinstance(p.a, Quantized)
-
-        def around(run: Runner) -> Runner:
-            return lambda a, b, bias, offsets, out: run(b, a, bias, offsets, out)
-
         inner = replace(p, m=p.n, a=p.b.transposed(), b=p.a.transposed(), transposed=True)
-        return Chain(inner, (*self.steps, Step("A and B trade places", 0, around)))
+        return Chain(inner, (*self.steps, Step("A and B trade places", 0, None)))
 
-    def _before(self, words: str, inner: Problem, change: Callable[[Any], Any]) -> Chain:
+    def _before(
+        self, words: str, inner: Problem, change: Callable[[Any], Any], rounding: Rounding | None = None
+    ) -> Chain:
         def around(run: Runner) -> Runner:
             return lambda a, b, bias, offsets, out: run(change(a), b, bias, offsets, out)
 
         moved = inner.m * inner.k * (self.problem.a_data.dtype.itemsize + inner.a_data.dtype.itemsize)
-        return Chain(inner, (*self.steps, Step(words, moved, around)))
+        return Chain(inner, (*self.steps, Step(words, moved, around, rounding)))
 
     def _after(self, words: str, inner: Problem, finish: Callable[[torch.Tensor, Any], Any]) -> Chain:
         shape, dtype, device = (inner.m, inner.out_columns), inner.out.dtype, inner.device

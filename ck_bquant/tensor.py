@@ -81,17 +81,10 @@ class QuantTensor:
     ) -> QuantTensor:
         """For operators that made the parts themselves: nothing is checked."""
         tensor = object.__new__(QuantTensor)
-        vars(tensor).update(
-            data=data,
-            scales=scales,
-            zeros=zeros,
-            element=description.element.name,
-            block=description.block,
-            shape=description.size,
-            shuffle=description.shuffle,
-            packed_axis=description.packed_axis,
-            description=description,
-        )
+        fields = tensor.__dict__
+        fields.update(description.tensor_fields)
+        fields["data"], fields["scales"], fields["zeros"] = data, scales, zeros
+        fields["description"] = description
         return tensor
 
     @staticmethod

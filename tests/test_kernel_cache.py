@@ -150,3 +150,14 @@ def test_a_failed_build_names_the_kernel_and_leaves_nothing(folder):
     with pytest.raises(RuntimeError, match="could not compile broken for sm_80"):
         cache.code_object(Instance("broken", "not C++"), ARCH)
     assert not files_in(folder)
+
+
+def test_a_choice_is_made_once_for_each_question_and_planner(tmp_path, monkeypatch):
+    monkeypatch.setenv("CK_BQUANT_CACHE", str(tmp_path))
+    assert cache.remembered_choice("one", lambda: "first") == cache.remembered_choice("one", pytest.fail) == "first"
+    assert cache.remembered_choice("two", lambda: "") == cache.remembered_choice("two", pytest.fail) == ""
+    for entry in (tmp_path / "choices").iterdir():
+        entry.write_bytes(entry.read_bytes()[1:])
+    assert cache.remembered_choice("one", lambda: "mended") == "mended"
+    monkeypatch.setattr(cache, "_planner_digest", lambda: "new")
+    assert cache.remembered_choice("one", lambda: "anew") == "anew"

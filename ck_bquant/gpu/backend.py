@@ -8,11 +8,12 @@ from typing import Any, Protocol
 import torch
 
 from ck_bquant.backends import Explanation, Runner
+from ck_bquant.dispatch import kernels_for
 from ck_bquant.formats import Element
 from ck_bquant.gpu.instance import launch_of
 from ck_bquant.gpu.launch import Launch
 from ck_bquant.gpu.operands import TUNED_BLOCK_K
-from ck_bquant.gpu.outputs import QuantizedOutput
+from ck_bquant.gpu.outputs import QuantizedOutput, ScratchWriter
 from ck_bquant.gpu.planner import Plan, plan, untuned_plan
 from ck_bquant.gpu.shuffle import FragmentShuffle
 from ck_bquant.gpu.target import Target
@@ -61,19 +62,39 @@ class GpuBackend:
 
     def _bound(self, planned: Plan) -> Runner:
         left = planned.chain.problem
-        return planned.chain.around(_runner(self.machine.bind(launch_of(planned.pipeline, left), left.device), left))
+        start = self.machine.bind(launch_of(planned.pipeline, left), left.device)
+        outer_steps, rounding = planned.chain.split_at_rounding()
+        kernels = rounding and kernels_for(left.device, (rounding.problem.m, left.k))
+        if rounding and kernels and (writer := kernels.scratch_writer(rounding)):
+            return outer_steps.around(_runner(start, left, writer))
+        return planned.chain.around(_runner(start, left, None))
 
 
-def _runner(start: Callable[..., None], problem: Problem) -> Runner:
-    """Passes the pointers in the order of OPERANDS."""
-    has_a_scales = isinstance(problem.a, Quantized)
+def _runner(start: Callable[..., None], problem: Problem, writer: ScratchWriter | None) -> Runner:
+    """Passes the pointers in the order of OPERANDS. With a `writer`, it takes the A that has yet to be rounded."""
+    has_a_scales, swaps = isinstance(problem.a, Quantized), problem.transposed
 
     def run(a: Any, b: QuantTensor, bias: Any, offsets: Any, out: Any, out_scales: int = 0) -> Any:
+        if writer:
+            scratch = a.new_empty(writer.length)
+            a_data, a_scales = scratch.data_ptr(), 0
+            if has_a_scales:
+                a_scales = a_data + writer.scales_offset
+                writer.start(a.data_ptr(), a_data, a_scales)
+            else:
+                writer.start(a.data_ptr(), a_data)
+        elif has_a_scales:
+            a_data, a_scales = a.data.data_ptr(), a.scales.data_ptr()
+        else:
+            a_data, a_scales = a.data_ptr(), 0
+        b_data, b_scales = b.data.data_ptr(), b.scales.data_ptr()
+        if swaps:
+            a_data, a_scales, b_data, b_scales = b_data, b_scales, a_data, a_scales
         start(
-            (a.data if has_a_scales else a).data_ptr(),
-            a.scales.data_ptr() if has_a_scales else 0,
-            b.data.data_ptr(),
-            b.scales.data_ptr(),
+            a_data,
+            a_scales,
+            b_data,
+            b_scales,
             0 if b.zeros is None else b.zeros.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             0 if offsets is None else offsets.data_ptr(),

@@ -1,12 +1,13 @@
-"""The disk cache of compiled kernels.
+"""The disk cache of compiled kernels, and of the planner's choices.
 
-An entry is a code object followed by its SHA-256, and appears by an atomic rename. Nothing is locked: processes that
-race each compile the same bytes, and one that dies leaves no entry.
+An entry is its contents followed by its SHA-256, and appears by an atomic rename. Nothing is locked: processes that
+race each make the same bytes, and one that dies leaves no entry.
 """
 
 import contextlib
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -21,22 +22,17 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 def entry_path(instance: Instance, arch: str) -> Path:
     tool = compiler.compiler_for(arch)
     inputs = (instance.source, _headers_digest(), *tool.OPTIONS, arch, tool.version())
-    key = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:24]
-    return cache_folder() / "kernels" / arch / f"{instance.name}-{key}{tool.SUFFIX}"
+    return cache_folder() / "kernels" / arch / f"{instance.name}-{_key(*inputs)}{tool.SUFFIX}"
 
 
 def code_object(instance: Instance, arch: str) -> bytes:
-    """From the cache if it is there and whole; otherwise compiled, and stored if the folder allows."""
-    path = entry_path(instance, arch)
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        code = entry[:-_DIGEST_BYTES]
-        if hashlib.sha256(code).digest() == entry[-_DIGEST_BYTES:]:
-            return code
-    code = compiler.compile_instance(instance, arch).code
-    with contextlib.suppress(OSError):
-        write_atomically(path, code + hashlib.sha256(code).digest())
-    return code
+    return _read_or_make(entry_path(instance, arch), lambda: compiler.compile_instance(instance, arch).code)
+
+
+def remembered_choice(question: str, choose: Callable[[], str]) -> str:
+    """`choose()`, which depends only on `question` and this package's code. Planning takes longer than a load."""
+    path = cache_folder() / "choices" / _key(question, _planner_digest())
+    return _read_or_make(path, lambda: choose().encode()).decode()
 
 
 def describe_installation() -> dict[str, str]:
@@ -47,9 +43,35 @@ def describe_installation() -> dict[str, str]:
     return {"GPU compiler": version, "kernel cache": str(cache_folder())}
 
 
+def _key(*inputs: str) -> str:
+    return hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:24]
+
+
+def _read_or_make(path: Path, make: Callable[[], bytes]) -> bytes:
+    """From the cache if it is there and whole; otherwise made, and stored if the folder allows."""
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        contents = entry[:-_DIGEST_BYTES]
+        if hashlib.sha256(contents).digest() == entry[-_DIGEST_BYTES:]:
+            return contents
+    contents = make()
+    with contextlib.suppress(OSError):
+        write_atomically(path, contents + hashlib.sha256(contents).digest())
+    return contents
+
+
 @functools.cache
 def _headers_digest() -> str:
+    return _digest_of(compiler.INCLUDE, "*.hpp")
+
+
+@functools.cache
+def _planner_digest() -> str:
+    return _digest_of(Path(__file__).parent, "*.py")
+
+
+def _digest_of(folder: Path, pattern: str) -> str:
     digest = hashlib.sha256()
-    for header in sorted(compiler.INCLUDE.rglob("*.hpp")):
-        digest.update(header.relative_to(compiler.INCLUDE).as_posix().encode() + header.read_bytes())
+    for path in sorted(folder.rglob(pattern)):
+        digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()

@@ -1,7 +1,8 @@
 """Describes results before they exist, so that a call only allocates them."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,6 +10,18 @@ from ck_bquant.packing import grid_shape, packed_shape
 from ck_bquant.problem import Quantized, Strided
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
+
+
+@dataclass(frozen=True)
+class ScratchWriter:
+    """Rounds A into one allocation that only the next kernel reads, as each tensor costs the host microseconds."""
+
+    start: Callable[..., None]
+    """Takes the pointers of A, the values, and the scales if there are any."""
+    length: int
+    """In elements of A."""
+    scales_offset: int = 0
+    """In bytes; 0 if there are no scales."""
 
 
 class QuantizedOutput:
@@ -22,6 +35,8 @@ class QuantizedOutput:
         self._data_shape = packed_shape(shape, made.element)
         self._grid_shape = grid_shape(shape, scheme.block)
         self.data, self.scales = made.data, self._description.scales
+        self.data_bytes = math.prod(self._data_shape) * self.data.dtype.itemsize
+        self.scales_bytes = math.prod(self._grid_shape) * self.scales.dtype.itemsize
 
     def allocate(self, beside: torch.Tensor, scales: torch.Tensor | None = None) -> QuantTensor:
         if scales is None:

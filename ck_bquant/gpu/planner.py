@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ck_bquant.gpu.cache import remembered_choice
 from ck_bquant.gpu.config import NO_FUSION, PIPELINES, Config, Fusion
 from ck_bquant.gpu.operands import TUNED_BLOCK_K, KernelProblem, Layout, QuantizedType, a_matrix, b_matrix
 from ck_bquant.gpu.pipelines import PIPELINE_TYPES, Pipeline, Sizes, first_broken
@@ -224,5 +225,10 @@ def _legal(name: str, problem: KernelProblem, target: Target, *, exhaustive: boo
 
 @functools.lru_cache(maxsize=1 << 14)
 def _fastest(name: str, problem: KernelProblem, target: Target, sizes: Sizes) -> tuple[float, Config] | None:
-    timed = ((each.estimate_us(sizes), each.config) for each in _legal(name, problem, target, exhaustive=False))
-    return min(timed, key=lambda choice: choice[0], default=None)
+    def choose() -> str:
+        timed = ((each.estimate_us(sizes), each.config) for each in _legal(name, problem, target, exhaustive=False))
+        best = min(timed, key=lambda choice: choice[0], default=None)
+        return f"{best[0]} {best[1]}" if best else ""
+
+    time, _, config = remembered_choice(repr((name, problem, target, sizes)), choose).partition(" ")
+    return (float(time), Config.parse(config)) if config else None

@@ -17,6 +17,7 @@ from ck_bquant.packing import grid_shape
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tracing import is_tracing
 from ck_bquant.validation import optional_scheme
 
 if TYPE_CHECKING:
@@ -96,9 +97,15 @@ class QuantLinear(WeightHolder):
             return output
         # self.bias and the like would go through Module.__getattr__, which costs a microsecond.
         bias, buffers = self._parameters["bias"], self._buffers
-        if is_plain_eager() and buffers["input_order"] is None and buffers["input_scale"] is None:
-            b = self._weights[""]._kept_transposed
-            return execution.run(input, b, None, bias, self.a_quant, None, None, None, None, None)  # type: ignore[no-any-return]
+        if is_plain_eager() and buffers["input_order"] is None:
+            b, scale = self._weights[""]._kept_transposed, buffers["input_scale"]
+            if scale is None:
+                return execution.run(input, b, None, bias, self.a_quant, None, None, None, None, None)  # type: ignore[no-any-return]
+            if (
+                self.a_quant
+                and (output := execution.run_with_input_scale(input, scale, self.a_quant, b, bias, None)) is not None
+            ):
+                return output
         return self._multiply(input, self.qweight, bias)
 
     def _multiply(self, x: torch.Tensor, weight: QuantTensor, bias: Any) -> torch.Tensor:
@@ -115,7 +122,12 @@ class QuantLinear(WeightHolder):
         if (scale := self._buffers["input_scale"]) is None:
             return linear(x, weight, bias, a_quant=self.a_quant, out_dtype=out_dtype)  # type: ignore[no-any-return]
         assert self.a_quant is not None
-        rows = autocast(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        x = autocast(x)
+        if not is_tracing():
+            product = execution.run_with_input_scale(x, scale, self.a_quant, weight.mT, bias, out_dtype)
+            if product is not None:
+                return product
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         quantized = quantize(rows, self.a_quant, scales=scale.expand(grid_shape(rows.shape, self.a_quant.block)))
         out: torch.Tensor = linear(quantized, weight, bias, out_dtype=out_dtype or rows.dtype)
         if rows.requires_grad and torch.is_grad_enabled():

@@ -11,19 +11,22 @@ from ck_bquant.formats import ACTIVATION_DTYPES, FLOAT_DTYPES
 from ck_bquant.gpu.backend import Machine
 from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.launch import Launch
-from ck_bquant.gpu.outputs import QuantizedOutput
+from ck_bquant.gpu.outputs import QuantizedOutput, ScratchWriter
 from ck_bquant.gpu.quant.launches import Job, grid_type
 from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, band_policy, span_policy, whole_row_policy
 from ck_bquant.groups import padded_rows
-from ck_bquant.packing import ceil_div
+from ck_bquant.packing import ceil_div, round_up
 from ck_bquant.problem import Quantized, Strided
 from ck_bquant.quantize_config import QuantizeConfig
 from ck_bquant.scheme import E8M0, Scheme
+from ck_bquant.steps import Rounding
 from ck_bquant.tensor import QuantTensor
 
-_FLOAT_ELEMENTS = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1")
+_FP8_ELEMENTS = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
+_FLOAT_ELEMENTS = (*_FP8_ELEMENTS, "e2m1")
 _ROW_GROUP_BAND = 32  # any height serves row-wise blocks
 _PARTIALS_PER_MULTIPROCESSOR = 8
+_SCRATCH_ALIGNMENT = 512  # as that of a tensor of its own
 _DEFAULT = QuantizeConfig()
 
 
@@ -53,7 +56,7 @@ class QuantKernels:
             return None if in_bands is None else lambda x, scales, offsets: in_bands(x, offsets)[0]
 
         output = QuantizedOutput(x.shape, scheme, self.device)
-        start = self._plain_rows(x, scheme, scheme.element, {"out": output.data, "scales": output.scales}, config)
+        start = self._quantize_plain_rows(x.shape, Strided.of(x), scheme, output, config)
         if start is None:
             return None
 
@@ -105,9 +108,32 @@ class QuantKernels:
         if dtype not in ACTIVATION_DTYPES:
             return None
         shape = tuple(x.shape)
-        outputs = {"out": Strided.row_major(shape, dtype)}
-        start = self._plain_rows(x, _with_scale_dtype(scheme, x), FLOAT_DTYPES[dtype], outputs, _DEFAULT)
+        start = self._round_trip_plain_rows(shape, Strided.of(x), scheme, dtype)
         return None if start is None else _filling(shape, dtype, start)
+
+    def scratch_writer(self, rounding: Rounding) -> ScratchWriter | None:
+        problem, dtype = rounding.problem, rounding.widened_to
+        assert problem.a_quant
+        x, shape = problem.a_data, (problem.m, problem.k)
+        if dtype:
+            start = self._round_trip_plain_rows(shape, x, problem.a_quant, dtype)
+            offset, size = 0, math.prod(shape) * dtype.itemsize
+        else:
+            scheme = _with_scale_dtype(problem.a_quant, x)
+            output = QuantizedOutput(shape, scheme, self.device)
+            start = self._quantize_plain_rows(shape, x, scheme, output, _DEFAULT)
+            offset = round_up(output.data_bytes, _SCRATCH_ALIGNMENT)
+            size = offset + output.scales_bytes
+        return None if start is None else ScratchWriter(start, ceil_div(size, x.dtype.itemsize), offset)
+
+    def with_one_scale(
+        self, shape: tuple[int, int], x: Strided, scheme: Scheme
+    ) -> Callable[[torch.Tensor, torch.Tensor], QuantTensor] | None:
+        """The function takes x and one fp32 value. That stands for a whole grid, so the result is for kernels only."""
+        if scheme.element not in _FP8_ELEMENTS:
+            return None  # other codes cannot say NaN, so their blocks need scales of their own
+        output = QuantizedOutput(shape, scheme, self.device, Strided(torch.float32, (0, 0)))
+        return self._encoder(shape, x, scheme, output, _DEFAULT)
 
     def rms_norm_quantize(
         self,
@@ -177,11 +203,17 @@ class QuantKernels:
         if scheme.element not in _FLOAT_ELEMENTS:
             return None
         output = QuantizedOutput(x.shape, scheme, self.device, Strided.of(scales_to_keep(x, scheme, scales)))
-        operands = {"x": Strided.of(x), "scales": output.scales, "out": output.data}
-        start = self._apply_scales(x.shape, operands, (FLOAT_DTYPES[x.dtype], scheme.element), scheme.block, config)
+        encode = self._encoder(x.shape, Strided.of(x), scheme, output, config)
+        return lambda x, scales, offsets: encode(x, scales_to_keep(x, scheme, scales))
 
-        def run(x: torch.Tensor, scales: torch.Tensor, offsets: None) -> QuantTensor:
-            result = output.allocate(x, scales_to_keep(x, scheme, scales))
+    def _encoder(
+        self, shape: tuple[int, ...], x: Strided, scheme: Scheme, output: QuantizedOutput, config: QuantizeConfig
+    ) -> Callable[[torch.Tensor, torch.Tensor], QuantTensor]:
+        operands = {"x": x, "scales": output.scales, "out": output.data}
+        start = self._apply_scales(shape, operands, (FLOAT_DTYPES[x.dtype], scheme.element), scheme.block, config)
+
+        def run(x: torch.Tensor, scales: torch.Tensor) -> QuantTensor:
+            result = output.allocate(x, scales)
             start(x.data_ptr(), result.scales.data_ptr(), result.data.data_ptr())
             return result
 
@@ -200,17 +232,36 @@ class QuantKernels:
             Job(shape, operands, span_policy(shape[-1], 1, config), config).over_rows("elementwise", step)
         )
 
-    def _plain_rows(
-        self, x: torch.Tensor, scheme: Scheme, out_type: str, outputs: Mapping[str, Strided], config: QuantizeConfig
+    def _quantize_plain_rows(
+        self, shape: tuple[int, ...], x: Strided, scheme: Scheme, output: QuantizedOutput, config: QuantizeConfig
     ) -> Callable[..., None] | None:
-        """For blocks within a row, or of a whole matrix. The result takes the pointers of x and the outputs."""
+        return self._plain_rows(
+            shape, {"x": x, "out": output.data, "scales": output.scales}, scheme, scheme.element, config
+        )
+
+    def _round_trip_plain_rows(
+        self, shape: tuple[int, ...], x: Strided, scheme: Scheme, dtype: torch.dtype
+    ) -> Callable[..., None] | None:
+        operands = {"x": x, "out": Strided.row_major(shape, dtype)}
+        return self._plain_rows(shape, operands, _with_scale_dtype(scheme, x), FLOAT_DTYPES[dtype], _DEFAULT)
+
+    def _plain_rows(
+        self,
+        shape: tuple[int, ...],
+        operands: Mapping[str, Strided],
+        scheme: Scheme,
+        out_type: str,
+        config: QuantizeConfig,
+    ) -> Callable[..., None] | None:
+        """For blocks within a row, or of a whole matrix. The result takes the pointers of the operands."""
         if not has_row_quantizer(scheme) and not (_has_quantizer(scheme) and scheme.block == (-1, -1)):
             return None
-        source, columns = f"PlainRows<{FLOAT_DTYPES[x.dtype]}, aligned>", x.shape[-1]
-        job = Job(x.shape, {"x": Strided.of(x), **outputs}, span_policy(columns, scheme.block[1], config), config)
+        dtype, columns = operands["x"].dtype, shape[-1]
+        source = f"PlainRows<{FLOAT_DTYPES[dtype]}, aligned>"
+        job = Job(shape, operands, span_policy(columns, scheme.block[1], config), config)
         if scheme.block == (1, -1):
-            policy = whole_row_policy(columns, 1, x.itemsize, config)
-            if policy is None and x.ndim == 2:
+            policy = whole_row_policy(columns, 1, dtype.itemsize, config)
+            if policy is None and len(shape) == 2:
                 return self._in_two_passes(_rows_as_matrices(job), source, replace(scheme, block=(-1, -1)), out_type)
             if policy is None:
                 return None
@@ -231,7 +282,7 @@ class QuantKernels:
         )
 
         def start(*pointers: int) -> None:
-            partials = torch.empty(shape, dtype=torch.float32, device=device)
+            partials = torch.empty(*shape, dtype=torch.float32, device=device)
             first(partials.data_ptr(), *pointers)
             second(partials.data_ptr(), *pointers)
 
@@ -241,7 +292,7 @@ class QuantKernels:
         return self.machine.bind(launch, self.device)
 
 
-def _with_scale_dtype(scheme: Scheme, x: torch.Tensor) -> Scheme:
+def _with_scale_dtype(scheme: Scheme, x: torch.Tensor | Strided) -> Scheme:
     return scheme if scheme.scale_dtype else replace(scheme, scale_dtype=x.dtype)
 
 
