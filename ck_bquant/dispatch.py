@@ -24,7 +24,8 @@ def prepared(prepare: Callable[..., Run], tensors: tuple[Any, ...], options: tup
     """`prepare(*tensors, *options)`, which checks its arguments and keeps no tensor, memoized on all but the data."""
     try:
         layouts = [
-            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT) for t in tensors
+            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT, t.is_neg())
+            for t in tensors
         ]
         key = (prepare, options, *layouts)
         run: Run | None = _prepared.get(key)

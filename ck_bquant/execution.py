@@ -114,7 +114,14 @@ def forget_plans() -> None:
 def _signature(operand: Any) -> Hashable:
     if type(operand) is QuantTensor:
         return operand.description
-    return operand.shape, operand.stride(), operand.dtype, operand.device, operand.data_ptr() % ALIGNMENT
+    return (
+        operand.shape,
+        operand.stride(),
+        operand.dtype,
+        operand.device,
+        operand.data_ptr() % ALIGNMENT,
+        operand.is_neg(),
+    )
 
 
 def _needs_grad(operand: object) -> bool:

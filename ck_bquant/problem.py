@@ -26,6 +26,8 @@ class Strided:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Strided:
+        if tensor.is_neg():  # as `z.conj().imag` is: its memory holds the other sign
+            raise ValueError(f"the tensor of shape {tuple(tensor.shape)} is negated lazily; expected its resolve_neg()")
         return Strided(tensor.dtype, tensor.stride(), tensor.data_ptr() % ALIGNMENT == 0)
 
     @staticmethod

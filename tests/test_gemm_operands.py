@@ -87,3 +87,10 @@ def test_a_quant_passes_gradients_through_a_dense_weight(backend):
     rounded = ck.quantize(x.detach(), "mxfp8").dequantize()
     torch.testing.assert_close(x.grad, grad @ w.detach(), rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(w.grad, grad.flatten(0, 1).T @ rounded.flatten(0, 1), rtol=1e-3, atol=1e-3)
+
+
+def test_a_lazily_negated_view_is_refused_even_after_its_twin_has_run():
+    z, b = torch.complex(randn(5, K), randn(5, K, seed=1)), WEIGHTS["quantized"]()
+    ck.gemm(z.imag, b)
+    with pytest.raises(ValueError, match="resolve_neg"):
+        ck.gemm(z.conj().imag, b)
