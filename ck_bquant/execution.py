@@ -14,7 +14,7 @@ from ck_bquant.problem import Problem
 from ck_bquant.scheme import Scheme
 from ck_bquant.steps import Chain
 from ck_bquant.tensor import QuantTensor
-from ck_bquant.validation import Call, describe
+from ck_bquant.validation import Call, describe, refuse_tangents
 
 _MAX_PREPARED = 1 << 15
 _prepared: dict[Hashable, tuple[Any, ...]] = {}
@@ -32,6 +32,7 @@ def run(
     out: torch.Tensor | None,
     config: str | None,
 ) -> Any:
+    refuse_tangents(a, b, bias)
     key: Hashable
     try:
         key = (
@@ -78,6 +79,7 @@ def run_with_input_scale(
     a: Any, scale: torch.Tensor, scheme: Scheme, b: QuantTensor, bias: Any, out_dtype: torch.dtype | None
 ) -> torch.Tensor | None:
     """The product with `a` quantized by one given scale. None unless two kernels do it all, and no gradient is due."""
+    refuse_tangents(a, bias)
     if torch.is_grad_enabled() and (_needs_grad(a) or _needs_grad(bias)):
         return None
     try:
