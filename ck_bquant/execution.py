@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ck_bquant import adapters, dispatch, gradients
 from ck_bquant.backends import Explanation, Runner, backend_for
@@ -14,7 +15,8 @@ from ck_bquant.problem import Problem
 from ck_bquant.scheme import Scheme
 from ck_bquant.steps import Chain
 from ck_bquant.tensor import QuantTensor
-from ck_bquant.validation import Call, describe, refuse_tangents
+from ck_bquant.tracing import refuse_derivatives
+from ck_bquant.validation import Call, describe
 
 _MAX_PREPARED = 1 << 15
 _prepared: dict[Hashable, tuple[Any, ...]] = {}
@@ -32,7 +34,8 @@ def run(
     out: torch.Tensor | None,
     config: str | None,
 ) -> Any:
-    refuse_tangents(a, b, bias)
+    if forward_ad._current_level >= 0:  # spares the usual call a function call
+        refuse_derivatives(a, b, bias)
     key: Hashable
     try:
         key = (
@@ -79,7 +82,8 @@ def run_with_input_scale(
     a: Any, scale: torch.Tensor, scheme: Scheme, b: QuantTensor, bias: Any, out_dtype: torch.dtype | None
 ) -> torch.Tensor | None:
     """The product with `a` quantized by one given scale. None unless two kernels do it all, and no gradient is due."""
-    refuse_tangents(a, bias)
+    if forward_ad._current_level >= 0:
+        refuse_derivatives(a, bias)
     if torch.is_grad_enabled() and (_needs_grad(a) or _needs_grad(bias)):
         return None
     try:

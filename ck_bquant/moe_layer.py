@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ck_bquant.dispatch import kernels_for, prepared
 from ck_bquant.moe_problem import Experts, described_stack, inner_dtype
@@ -13,9 +14,8 @@ from ck_bquant.ops import autocast, grouped_gemm
 from ck_bquant.problem import Quantized
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
-from ck_bquant.tracing import is_tracing
+from ck_bquant.tracing import is_tracing, refuse_derivatives
 from ck_bquant.tracing import moe as traced
-from ck_bquant.validation import refuse_tangents
 
 Layer = Callable[..., torch.Tensor]
 """Takes x, the ids, their weights, gate_up, down and the two biases."""
@@ -51,7 +51,8 @@ def moe(
     tensors = (x, topk_ids, topk_weights, gate_up_bias, down_bias)
     if is_tracing():
         return traced.run(tensors, gate_up, down, activation, a_quant)
-    refuse_tangents(*tensors)
+    if forward_ad._current_level >= 0:
+        refuse_derivatives(*tensors)
     options = (described_stack("gate_up", gate_up), described_stack("down", down), activation, a_quant)
     needs_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors)
     layer = prepared(_prepare, tensors, (*options, needs_grad))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from ck_bquant.activations import activation_named
 from ck_bquant.checks import check_dtype, check_tensor
@@ -138,11 +137,3 @@ def _check_distinct_elements(out: torch.Tensor) -> None:
         if size > 1 and stride <= span and out.numel():
             raise ValueError(f"out has strides {out.stride()}, so its elements overlap; expected distinct elements")
         span += stride * (size - 1)
-
-
-def refuse_tangents(*operands: object) -> None:
-    """The kernels would drop them, which forward-mode autograd reads as a derivative of zero."""
-    if forward_ad._current_level < 0:
-        return
-    if any(isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in operands):
-        raise NotImplementedError("an operand has a forward-mode tangent; only reverse-mode gradients are supported")

@@ -17,7 +17,7 @@ from ck_bquant.packing import grid_shape
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
-from ck_bquant.tracing import is_tracing
+from ck_bquant.tracing import is_tracing, is_transformed, refuse_derivatives
 from ck_bquant.validation import optional_scheme
 
 if TYPE_CHECKING:
@@ -127,10 +127,11 @@ class QuantLinear(WeightHolder):
             product = execution.run_with_input_scale(x, scale, self.a_quant, weight.mT, bias, out_dtype)
             if product is not None:
                 return product
+        refuse_derivatives(x)
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         quantized = quantize(rows, self.a_quant, scales=scale.expand(grid_shape(rows.shape, self.a_quant.block)))
         out: torch.Tensor = linear(quantized, weight, bias, out_dtype=out_dtype or rows.dtype)
-        if rows.requires_grad and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and (rows.requires_grad or is_transformed()):  # vmap hides requires_grad
             out = out + linear(rows - rows.detach(), weight)  # adds 0, and passes the gradient straight through
         return out.view(*x.shape[:-1], weight.shape[0])
 

@@ -4,14 +4,19 @@ An eager call never comes here: the dispatcher would cost more than the launch.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch._C._functorch import TransformType, get_interpreter_stack
+from torch.autograd import forward_ad
 
 _library = torch.library.Library("ck_bquant", "DEF")
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _is_dynamo = torch.compiler.is_dynamo_compiling
+is_transformed = torch._C._are_functorch_transforms_active
+"""Whether this thread is inside a torch.func transform."""
 
 
 def is_tracing() -> bool:
@@ -19,7 +24,20 @@ def is_tracing() -> bool:
 
     torch.compiler.is_compiling() would also be True in other threads, and misses make_fx and fake tensors.
     """
-    return _is_dynamo() or _dispatch_modes() > 0 or _is_jit_tracing()
+    return _is_dynamo() or _dispatch_modes() > 0 or _is_jit_tracing() or is_transformed()
+
+
+def refuse_derivatives(*operands: object) -> None:
+    """Those that a product does not have. A dropped tangent would read as a derivative of zero."""
+    # torch.library's autograd formulas do not run under torch.func. A compiler cannot read the stack of transforms.
+    transforms = () if _is_dynamo() else get_interpreter_stack() or ()
+    if any(each.key() in (TransformType.Grad, TransformType.Jvp) for each in transforms):
+        raise NotImplementedError(
+            "a quantized product was called under torch.func's grad, vjp, jvp or the like, which is not supported; "
+            "use backward() or torch.autograd.grad, or multiply by the weight's dequantize()"
+        )
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, operands)):
+        raise NotImplementedError("an operand has a forward-mode tangent; only reverse-mode gradients are supported")
 
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -29,4 +47,22 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
     _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ck_bquant::{name}", fake, lib=_library)
-    return getattr(torch.ops.ck_bquant, name).default
+    op = getattr(torch.ops.ck_bquant, name).default
+    torch.library.register_vmap(op, partial(_once_for_each, op), lib=_library)
+    return op
+
+
+def _has_tangent(operand: object) -> bool:
+    return isinstance(operand, torch.Tensor) and forward_ad.unpack_dual(operand).tangent is not None
+
+
+def _once_for_each(op: Any, batch: Any, axes: Any, *arguments: Any) -> tuple[Any, int]:
+    """vmap as a loop. Joined into one call, the samples would share blocks, and so scales."""
+    pairs = list(zip(arguments, axes, strict=True))
+    results = [
+        op(*(value.select(axis, index) if isinstance(axis, int) else value for value, axis in pairs))
+        for index in range(batch.batch_size)
+    ]
+    if isinstance(results[0], list):
+        return [torch.stack(parts) for parts in zip(*results, strict=True)], 0
+    return torch.stack(results), 0

@@ -9,7 +9,7 @@ from ck_bquant.activations import activation_named
 from ck_bquant.checks import check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.scheme import as_scheme
-from ck_bquant.tracing import define
+from ck_bquant.tracing import define, refuse_derivatives
 from ck_bquant.tracing.arguments import (
     empty_result,
     flat_operand,
@@ -46,6 +46,7 @@ def run(
     b_transposed: bool = False,
 ) -> Any:
     """execution.run for a tracer. `b_transposed` takes `b.mT` inside the op, so that the graph has no views of it."""
+    refuse_derivatives(a, b, bias)
     operands = (*flat_operand("a", a), *flat_operand("b", b))
     if out is not None:
         if out_quant is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import ck_bquant
-from ck_bquant.tracing import define
+from ck_bquant.tracing import define, refuse_derivatives
 from ck_bquant.tracing.arguments import (
     flat_operand,
     keep_inputs,
@@ -22,6 +22,7 @@ _TENSORS, _GATE_UP, _DOWN, _OPTIONS = slice(0, 5), slice(5, 10), slice(10, 15), 
 
 def run(tensors: tuple[Any, ...], gate_up: Any, down: Any, activation: str, a_quant: Any) -> torch.Tensor:
     """`tensors` are x, the ids, their weights and the two biases."""
+    refuse_derivatives(*tensors)
     stacks = (*flat_operand("gate_up", gate_up), *flat_operand("down", down))
     return _moe(*tensors, *stacks, activation, optional_scheme_text(a_quant))  # type: ignore[no-any-return]
 
