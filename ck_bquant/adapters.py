@@ -5,6 +5,7 @@ Each adapter takes execution.run and then that function's own arguments.
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ import torch
 from ck_bquant.checks import check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS
 from ck_bquant.gradients import straight_through
-from ck_bquant.problem import Problem
+from ck_bquant.packing import ALIGNMENT
+from ck_bquant.problem import Problem, Quantized
 from ck_bquant.quantization import quantize
 from ck_bquant.steps import Chain
 from ck_bquant.tensor import QuantTensor
@@ -35,15 +37,19 @@ def adapter_for(a: Any, b: Any, offsets: Any, a_quant: Any) -> Run | None:
     return _with_flat_a if isinstance(a, QuantTensor) and a.ndim == 3 else None
 
 
-def operands_to_explain(a: Any, b: Any, offsets: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-    """The operands and options of the GEMM that the adapters end up running."""
-    problem = _described(a, b, offsets, **options).problem
+def adapted_problem(a: Any, b: Any, offsets: Any, options: dict[str, Any]) -> Problem:
+    """The GEMM that the adapters end up running. Their steps run on the meta device, where they compute nothing."""
+    asked = _described(a, b, offsets, **options).problem
+    a, b, offsets = map(_without_memory, (a, b, offsets))
+    options = {name: _without_memory(value) for name, value in options.items()}
     if _is_dense(b):
-        first, *_ = _quantized_matrices(a, problem)
-        return _widened(b, problem).mT, first.mT, {"out_dtype": torch.float32, "config": options.get("config")}
-    if not _is_dense(a) and a.ndim != 2:
-        a, options = _flattened(a), {**options, "out_dtype": problem.out.dtype, "out": None}
-    return _scaled(a), _scaled(b), options
+        first, *_ = _quantized_matrices(a, asked)
+        a, b, options = _widened(b, asked).mT, first.mT, {"out_dtype": torch.float32}
+    elif not _is_dense(a) and a.ndim != 2:
+        a, options = _flattened(a), {**options, "out_dtype": asked.out.dtype, "out": None}
+    problem = describe(_scaled(a), _scaled(b), offsets, **options).problem
+    a = replace(problem.a, device=asked.device) if isinstance(problem.a, Quantized) else problem.a
+    return replace(problem, a=a, b=replace(problem.b, device=asked.device))
 
 
 def with_batch_axis(result: QuantTensor, shape: tuple[int, ...]) -> QuantTensor:
@@ -100,6 +106,17 @@ def _described(a: Any, b: Any, offsets: Any, bias: Any = None, a_quant: Any = No
         check_tensor("b", b, ACTIVATION_DTYPES)
         b = b.new_empty((), dtype=torch.float8_e4m3fn).expand(b.shape)
     return describe(a, _scaled(b), offsets, bias, a_quant, *rest, **named)
+
+
+def _without_memory(value: Any) -> Any:
+    """A tensor or a QuantTensor on the meta device, with its strides and its distance from an aligned address."""
+    if isinstance(value, QuantTensor):
+        return value._map(_without_memory)
+    if not isinstance(value, torch.Tensor):
+        return value
+    offset = value.data_ptr() % ALIGNMENT // value.itemsize
+    memory = torch.empty(offset + value.untyped_storage().nbytes() // value.itemsize, dtype=value.dtype, device="meta")
+    return memory.as_strided(value.shape, value.stride(), offset)
 
 
 def _widened(b: torch.Tensor, problem: Problem) -> Any:

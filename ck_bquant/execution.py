@@ -103,8 +103,9 @@ def run_with_input_scale(
 
 def explain(a: Any, b: Any, offsets: torch.Tensor | None, **options: Any) -> Explanation:
     if adapters.adapter_for(a, b, offsets, options.get("a_quant")):
-        a, b, options = adapters.operands_to_explain(a, b, offsets, options)
-    problem = describe(a, b, offsets, **options).problem
+        problem = adapters.adapted_problem(a, b, offsets, options)
+    else:
+        problem = describe(a, b, offsets, **options).problem
     backend = backend_for(problem.device)
     if _is_empty(problem):
         return Explanation("empty", "none", "a size is 0, so there is nothing to multiply")

@@ -93,16 +93,24 @@ def grouped_gemm(
 
 def explain(a: Operand, b: Operand, offsets: torch.Tensor | None = None, **options: Any) -> Explanation:
     """The pipeline and config that `gemm`, or `grouped_gemm` if there are offsets, would run, and why."""
+    if options.get("out_dtype") is None and options.get("out") is None and (dtype := _autocast_dtype(a)):
+        a = torch.empty_like(a, dtype=dtype)  # type: ignore[arg-type]
     return execution.explain(a, b, offsets, **options)
 
 
 def autocast(a: Any) -> Any:
     """A dense `a` in autocast's dtype, if that is on for its device."""
+    dtype = _autocast_dtype(a)
+    return a if dtype is None else a.to(dtype)
+
+
+def _autocast_dtype(a: Any) -> torch.dtype | None:
+    """None if `a` stays as it is."""
     if isinstance(a, torch.Tensor) and a.dtype in ACTIVATION_DTYPES:
         device_type = "cuda" if a.is_cuda else "cpu"
-        if torch.is_autocast_enabled(device_type):
-            return a.to(torch.get_autocast_dtype(device_type))
-    return a
+        if torch.is_autocast_enabled(device_type) and (dtype := torch.get_autocast_dtype(device_type)) != a.dtype:
+            return dtype
+    return None
 
 
 def is_plain_eager() -> bool:
