@@ -209,6 +209,13 @@ def test_bad_arguments(tmp_path):
         ck.from_pretrained(folder)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, "float64", "auto"])
+def test_a_dtype_that_layers_cannot_take_is_named(dtype, tmp_path):
+    tiny("llama").double().save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match=r"^dtype is torch\.float64"):
+        ck.from_pretrained(tmp_path, scheme="int4_g32", dtype=dtype)
+
+
 def test_loading_holds_the_model_a_shard_and_a_layer_at_most():
     command = [sys.executable, "-m", "benchmarks.loading", "--hidden", "1024", "--layers", "6", "--models", "dense"]
     result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False)

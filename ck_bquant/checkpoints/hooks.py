@@ -14,6 +14,8 @@ from ck_bquant.checkpoints import saving
 from ck_bquant.checkpoints.files import Files
 from ck_bquant.checkpoints.layers import Builder
 from ck_bquant.checkpoints.loading import Loader
+from ck_bquant.checks import check_dtype
+from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.nn.holder import WeightHolder
 
 # The names of the formats that we read are taken by transformers' own quantizers.
@@ -56,6 +58,7 @@ class Quantizer(HfQuantizer):
             raise ValueError(
                 f"quant_method is {METHOD!r}, which is no format of files; expected save_pretrained's config"
             )
+        check_dtype("dtype", model.config.dtype, ACTIVATION_DTYPES)  # by now the one asked for, or the files'
         transforms = get_model_conversion_mapping(model, request.key_mapping)
         # transformers has made the meta device and the model's dtype the defaults.
         with torch.device("cpu"), local_torch_dtype(torch.float32):
