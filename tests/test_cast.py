@@ -178,3 +178,7 @@ def test_any_shape_and_strides(machine):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(4, 32))
+
+
+def test_a_lazily_negated_value_keeps_its_sign():
+    assert ck.cast(torch.tensor([1 + 2j]).conj().imag, "e4m3").item() == -2
