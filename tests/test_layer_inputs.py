@@ -81,3 +81,10 @@ def test_bad_options_are_named(options, message):
 def test_an_order_does_not_hide_an_input_that_is_too_wide():
     with pytest.raises(ValueError, match="input has shape"):
         QuantLinear(weight(), input_order=torch.arange(K))(torch.ones(1, K + 1))
+
+
+def test_an_input_scale_that_lost_its_scheme_is_named():
+    layer = full_layer()
+    layer.a_quant = None
+    with pytest.raises(ValueError, match="input_scale"):
+        layer(torch.ones(1, K))

@@ -121,7 +121,8 @@ class QuantLinear(WeightHolder):
         """For an `x` whose columns are in the order of the weight's."""
         if (scale := self._buffers["input_scale"]) is None:
             return linear(x, weight, bias, a_quant=self.a_quant, out_dtype=out_dtype)  # type: ignore[no-any-return]
-        assert self.a_quant is not None
+        if self.a_quant is None:
+            raise ValueError("a_quant is None on a layer with an input_scale; expected a scheme, or input_scale=None")
         x = autocast(x)
         if not is_tracing():
             product = execution.run_with_input_scale(x, scale, self.a_quant, weight.mT, bias, out_dtype)
