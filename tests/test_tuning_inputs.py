@@ -93,6 +93,21 @@ def sizes_of(config, folder, **options):
     return {(shape.m, shape.n, shape.k, shape.groups, shape.activation) for shape in shapes_of(frame)}
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes", "activation"),
+    [
+        ("Lfm2Moe", {"num_experts_per_tok": 3, "layer_types": ["conv"] * 2, "num_dense_layers": 0}, "swiglu"),
+        ("Gemma4Text", {"top_k_experts": 3, "enable_moe_block": True}, "geglu_tanh"),
+    ],
+)
+def test_experts_whose_config_has_other_names(tmp_path, family, sizes, activation):
+    config = getattr(transformers, f"{family}Config")(
+        hidden_size=256, num_hidden_layers=2, num_experts=6, moe_intermediate_size=96, **sizes
+    )
+    grouped = {each for each in sizes_of(config, tmp_path) if each[3]}
+    assert grouped == {(6, 192, 256, 6, activation), (6, 256, 96, 6, "none")}
+
+
 def test_a_dense_models_shapes(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 640, "num_attention_heads": 8, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=2)

@@ -10,6 +10,7 @@ import torch
 
 from ck_bquant.checkpoints import import_transformers
 from ck_bquant.nn.convert import DEFAULT_SKIP
+from ck_bquant.nn.dense_experts import experts_layout
 from ck_bquant.nn.fuse import USUAL_GROUPS
 from ck_bquant.packing import ceil_div
 from ck_bquant.tuning.shapes import NONE, Shape
@@ -21,6 +22,8 @@ _SPLIT_ALONG_K = ("o_proj", "out_proj", "down_proj", "dense", "dense_4h_to_h", "
 _NOT_SPLIT = ("q_a_proj", "kv_a_proj_with_mqa", "gate", "router", "layer", "shared_expert_gate")
 _KEY_VALUE = ("k_proj", "v_proj")
 _GATES = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pytorch_tanh": "geglu_tanh"}
+"""For experts that `quantize_model` does not know."""
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts")
 
 
 def model_shapes(
@@ -95,11 +98,19 @@ def _expert_layers(network: torch.nn.Module, config: Any, tp: int) -> Iterator[S
         gate_up, down = (getattr(module, name, None) for name in ("gate_up_proj", "down_proj"))
         if not (isinstance(gate_up, torch.Tensor) and isinstance(down, torch.Tensor) and down.ndim == 3):
             continue
-        experts, hidden, top_k = len(down), config.hidden_size, config.num_experts_per_tok
+        experts, hidden, top_k = len(down), config.hidden_size, _top_k(config)
         width = _part("each expert", ceil_div(down[0].numel(), hidden), tp)
-        gate = "clamped_swiglu" if config.model_type == "gpt_oss" else _GATES.get(config.hidden_act, NONE)
+        layout = experts_layout(module)
+        gate = layout.activation if layout else _GATES.get(getattr(config, "hidden_act", ""), NONE)
         yield Shape(top_k, 2 * width, hidden, groups=experts, activation=gate)
         yield Shape(top_k, hidden, width, groups=experts)
+
+
+def _top_k(config: Any) -> int:
+    for name in _TOP_K_NAMES:
+        if type(top_k := getattr(config, name, None)) is int:
+            return top_k
+    raise ValueError(f"the config does not say how many experts a token gets; expected {' or '.join(_TOP_K_NAMES)}")
 
 
 def _part(name: str, size: int, parts: int) -> int:
