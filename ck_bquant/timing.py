@@ -44,7 +44,7 @@ def host_time(call: Call, device: torch.device | str) -> float:
     device = torch.device(device)
     samples = []
     for _ in range(1 + 2 * _MIN_SAMPLES):
-        samples.append(_wall_seconds([call] * _HOST_BATCH) / _HOST_BATCH)
+        samples.append(wall_seconds([call] * _HOST_BATCH) / _HOST_BATCH)
         if device.type == "cuda":
             torch.cuda.synchronize(device)
     return statistics.median(samples[1:]) * 1e6
@@ -55,7 +55,7 @@ def _run(calls: Sequence[Call]) -> None:
         call()
 
 
-def _wall_seconds(calls: Sequence[Call]) -> float:
+def wall_seconds(calls: Sequence[Call]) -> float:
     start = time.perf_counter()
     _run(calls)
     return time.perf_counter() - start
@@ -68,7 +68,7 @@ def _time_on_cpu(calls: Sequence[Call], seconds: float) -> float:
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(samples) < _MIN_SAMPLES or time.perf_counter() < deadline:
-        samples.append(_wall_seconds([next(turns)]))
+        samples.append(wall_seconds([next(turns)]))
     return statistics.median(samples)
 
 

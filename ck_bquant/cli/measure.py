@@ -1,7 +1,6 @@
-"""Random operands, and the error and time of a GEMM on them."""
+"""The error and the time of a GEMM."""
 
 import itertools
-import time
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 
 from ck_bquant.ops import gemm
 from ck_bquant.tensor import QuantTensor
-from ck_bquant.timing import cold_copies, time_calls
+from ck_bquant.timing import cold_copies, time_calls, wall_seconds
 from ck_bquant.tuning.operands import cold_copies_of, error_bound
 
 
@@ -38,9 +37,7 @@ def time_quantized(a: Any, b: QuantTensor, *, warmup: int = 0, repeat: int | Non
         return time_calls(calls, a.device)
     if a.device.type == "cuda":
         return time_calls([partial(run, repeat)], a.device, seconds=0) / repeat
-    start = time.perf_counter()
-    run(repeat)
-    return (time.perf_counter() - start) * 1e6 / repeat
+    return wall_seconds([partial(run, repeat)]) * 1e6 / repeat
 
 
 def time_dense(a: torch.Tensor, weight: torch.Tensor) -> float:

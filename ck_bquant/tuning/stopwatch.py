@@ -3,13 +3,12 @@
 import itertools
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
-from ck_bquant.timing import MIN_GRAPH_SECONDS, Call, replay_seconds
+from ck_bquant.timing import MIN_GRAPH_SECONDS, Call, replay_seconds, wall_seconds
 
 _FEW_SAMPLES = 3
 _LEAST_WALL_SECONDS = 0.003
@@ -37,9 +36,7 @@ class _WallStopwatch:
         self._turns = itertools.count()
 
     def once(self, call: Call) -> float:
-        start = time.perf_counter()
-        call()
-        return (time.perf_counter() - start) * 1e6
+        return wall_seconds([call]) * 1e6
 
     def timer(self, calls: Sequence[Call], expected_us: float, *, is_final: bool) -> Timer:
         def run(seconds: float) -> float:
