@@ -24,6 +24,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from contenders import Format, humming_layer
 
 import ck_bquant as ck
 from ck_bquant.gpu.cuda import CudaMachine
@@ -33,12 +34,6 @@ from ck_bquant.timing import Call, cold_copies, host_time, time_calls
 SECONDS = 0.02
 WEIGHT_COPIES = 2
 MOST_ROUTINGS = 32
-HUMMING_FORMATS = {
-    "int4_g128": {"dtype": "int4", "group_size": 128},
-    "fp8_block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
-    "fp8_g128": {"dtype": "float8e4m3", "group_size": 128},
-    None: {},
-}
 
 
 @dataclass(frozen=True)
@@ -122,15 +117,7 @@ def kernel_calls(layer: ck.nn.QuantExperts, x: torch.Tensor, ids: torch.Tensor, 
 
 @functools.cache
 def humming_layers(stack: tuple[int, int, int], scheme: str, a_quant: str | None) -> list[torch.nn.Module]:
-    from humming.layer import HummingLayer
-
-    experts, n, k = stack
-    formats = dict(HUMMING_FORMATS[scheme]), dict(HUMMING_FORMATS[a_quant])
-    layers = [HummingLayer(n, k, *formats, num_experts=experts, torch_dtype=torch.bfloat16) for _ in range(2)]
-    for layer in layers:
-        layer.cuda().load_from_unquantized(randn(*stack, scale=0.02))
-        layer.transform()
-    return layers
+    return [humming_layer(Format(scheme, a_quant), randn(*stack, scale=0.02)) for _ in range(WEIGHT_COPIES)]
 
 
 def humming_calls(case: Case, tokens: int, gemm: int, dependent: bool) -> list[Call]:
