@@ -22,7 +22,7 @@ from ck_bquant.validation import Call, describe
 
 Run = Callable[..., Any]
 
-_FP8_ELEMENTS = {e.dtype: name for name, e in ELEMENTS.items() if e.bits == 8 and e.dtype != torch.int8}
+_FP8_ELEMENTS = {e.dtype: name for name, e in ELEMENTS.items() if e.is_fp8}
 
 
 def adapter_for(a: Any, b: Any, offsets: Any, a_quant: Any) -> Run | None:

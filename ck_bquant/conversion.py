@@ -8,13 +8,12 @@ import torch
 from ck_bquant.checks import check_tensor
 from ck_bquant.cpu.cast import cast_on_cpu
 from ck_bquant.dispatch import kernels_for, prepared
-from ck_bquant.formats import FLOAT_DTYPES
+from ck_bquant.formats import DTYPE_NAMED, FLOAT_DTYPES
 from ck_bquant.packing import spread_grid
 from ck_bquant.scheme import E8M0
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.tracing import is_tracing, quantizers
 
-_DTYPE_NAMED = {name: dtype for dtype, name in FLOAT_DTYPES.items()}
 _OTHER_FLAVOUR = {"e4m3": "e4m3fnuz", "e4m3fnuz": "e4m3", "e5m2": "e5m2fnuz", "e5m2fnuz": "e5m2"}
 
 
@@ -63,9 +62,9 @@ def cast(
 
 
 def _dtype_of(element: object) -> torch.dtype:
-    dtype = _DTYPE_NAMED.get(element) if isinstance(element, str) else element
+    dtype = DTYPE_NAMED.get(element) if isinstance(element, str) else element
     if not isinstance(dtype, torch.dtype) or dtype not in FLOAT_DTYPES:
-        raise ValueError(f"element is {element!r}; expected one of {', '.join(_DTYPE_NAMED)}, or its torch dtype")
+        raise ValueError(f"element is {element!r}; expected one of {', '.join(DTYPE_NAMED)}, or its torch dtype")
     return dtype
 
 
@@ -110,7 +109,7 @@ def _in_flavour(x: QuantTensor, element: str) -> QuantTensor:
     if x.packed_axis == -2:
         return _in_flavour(x.mT, element).mT  # keeps the layout
 
-    codes, scales = x.codes().view(_DTYPE_NAMED[x.element]), x.scales.detach()
+    codes, scales = x.codes().view(DTYPE_NAMED[x.element]), x.scales.detach()
     if element == "e4m3fnuz":
         codes, scales = _halved_under_doubled_scales(codes, scales, x.block)
     result = QuantTensor(cast(codes, element, saturate=False), scales, element=element, block=x.block)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ck_bquant.formats import ELEMENTS, Element
-from ck_bquant.packing import ceil_div, grid_shape, pack_codes, spread_grid
+from ck_bquant.packing import ceil_div, grid_shape, pack_codes, packed_shape, spread_grid
 from ck_bquant.scaling import block_ranges, choose_scales, choose_zeros, poisoned
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
@@ -21,7 +21,7 @@ def quantize_in_torch(x: torch.Tensor, scheme: Scheme, scales: torch.Tensor | No
     element = ELEMENTS[scheme.element]
     x = x.detach()
     block = _sizes(scheme.block, x.shape)
-    marks_nan = scales is not None and _is_fp8(element)
+    marks_nan = scales is not None and element.is_fp8
     below, above = _ranges(x, scheme)
     if scales is None:
         scales = choose_scales(below, above, scheme, scheme.scale_dtype or x.dtype).contiguous()
@@ -30,7 +30,7 @@ def quantize_in_torch(x: torch.Tensor, scheme: Scheme, scales: torch.Tensor | No
     zeros = choose_zeros(below, scales).contiguous() if scheme.zero_point else None
     del below, above
 
-    data = x.new_empty((*x.shape[:-1], ceil_div(x.shape[-1] * element.bits, 8)), dtype=torch.uint8)
+    data = x.new_empty(packed_shape(x.shape, element), dtype=torch.uint8)
     for slab in _slabs(x) if _has_values(x) else ():
         divisor = _grid_over(slab, scales, x.shape, block)
         # A given scale of 0 makes every code stand for 0.
@@ -40,15 +40,14 @@ def quantize_in_torch(x: torch.Tensor, scheme: Scheme, scales: torch.Tensor | No
             scaled.masked_fill_(~x[slab].isfinite(), math.nan)
         zero = None if zeros is None else _grid_over(slab, zeros, x.shape, block)
         data[slab] = pack_codes(_encode(scaled, element, zero), element)
-    if element.bits == 8 and element.dtype is not None:
-        data = data.view(element.dtype)
+    data = data.view(element.stored_dtype)
     return QuantTensor(data, scales, element=scheme.element, block=scheme.block, shape=x.shape, zeros=zeros)
 
 
 def scales_to_keep(x: torch.Tensor, scheme: Scheme, given: torch.Tensor) -> torch.Tensor:
     """The given scales, row-major. Unless the codes can say so themselves, they are NaN where a block is not finite."""
     given = given.detach()
-    if not _is_fp8(ELEMENTS[scheme.element]):
+    if not ELEMENTS[scheme.element].is_fp8:
         below, above = _ranges(x.detach(), scheme)
         given = poisoned(given, ~(below + above).isfinite())
     return given.contiguous()
@@ -63,10 +62,6 @@ def _ranges(x: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor
         return block_ranges(x, _sizes(scheme.block, x.shape))
     nothing = x.new_zeros(grid_shape(x.shape, scheme.block), dtype=torch.float64)
     return nothing, nothing
-
-
-def _is_fp8(element: Element) -> bool:
-    return element.bits == 8 and element.dtype != torch.int8
 
 
 def _sizes(block: tuple[int, int], shape: torch.Size) -> tuple[int, int]:

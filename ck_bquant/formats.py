@@ -20,6 +20,16 @@ class Element:
     """The code that stands for 0 without `zeros`; None for a format that takes no zeros."""
     high_nibble_first: bool = False
 
+    @property
+    def is_fp8(self) -> bool:
+        """Only these codes can stand for NaN."""
+        return self.bits == 8 and self.dtype != torch.int8
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """Of the codes that `quantize` returns."""
+        return (self.bits == 8 and self.dtype) or torch.uint8
+
     def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Unscaled values of uint8 `codes`, one to a byte."""
         if self.bits == 8:
@@ -61,6 +71,7 @@ FLOAT_DTYPES = {
     torch.float8_e4m3fnuz: "e4m3fnuz",
     torch.float8_e5m2fnuz: "e5m2fnuz",
 }
+DTYPE_NAMED = {name: dtype for dtype, name in FLOAT_DTYPES.items()}
 
 
 def element_named(name: str) -> Element:

@@ -62,7 +62,7 @@ class Quantized:
             block=scheme.block,
             packed_axis=-1,
             shuffle=None,
-            data=Strided.row_major(packed_shape(shape, element), (element.bits == 8 and element.dtype) or torch.uint8),
+            data=Strided.row_major(packed_shape(shape, element), element.stored_dtype),
             scales=Strided.row_major(grid, scheme.scale_dtype or dtype),
             zeros=Strided.row_major(grid, torch.uint8) if scheme.zero_point else None,
             device=device,

@@ -18,6 +18,7 @@ from ck_bquant.checkpoints.readers.base import swapped
 from ck_bquant.checkpoints.readers.dense import Dense
 from ck_bquant.checkpoints.separate_experts import PROJECTIONS
 from ck_bquant.nn import convert
+from ck_bquant.nn.dense_experts import experts_layout, routers_of
 
 _STACKS = ("gate_up_proj", "down_proj")
 _STACK_BIASES = ("gate_up_proj_bias", "down_proj_bias")
@@ -93,7 +94,7 @@ class Loader:
             _LIBC.malloc_trim(0)
 
     def _find(self) -> Iterator[_Pending]:
-        routers = convert.routers_of(self._model)
+        routers = routers_of(self._model)
         for name, module in self._model.named_modules(remove_duplicate=False):
             if self._quantizes and (module in routers or convert.is_skipped([name], self._skip)):
                 continue
@@ -115,7 +116,7 @@ class Loader:
         return _Pending(name, module, ["weight"], [stored], lambda: self._builder.linear(stored, shape, module.bias))
 
     def _experts(self, name: str, module: Any) -> _Pending | None:
-        if not (layout := convert.experts_layout(module)):
+        if not (layout := experts_layout(module)):
             return None
         experts, hidden, intermediate = (
             swapped(module.down_proj.shape) if layout.is_transposed else module.down_proj.shape

@@ -18,7 +18,7 @@ from ck_bquant.problem import Problem
 from ck_bquant.steps import Chain
 from ck_bquant.tensor import QuantTensor
 
-__all__ = ["choose_shuffle", "explain", "instruction_sets", "prepare", "warm"]
+__all__ = ["choose_shuffle", "explain", "instruction_sets", "lowered", "prepare", "warm"]
 
 
 def choose_shuffle(element: Element, block: tuple[int, int], device: torch.device) -> Shuffle | None:
@@ -26,7 +26,7 @@ def choose_shuffle(element: Element, block: tuple[int, int], device: torch.devic
 
 
 def explain(problem: Problem, config: str | None) -> Explanation:
-    chain, (config, origin) = _lowered(problem), _chosen(problem, config, torch.get_num_threads())
+    chain, (config, origin) = lowered(problem), _chosen(problem, config, torch.get_num_threads())
     plan = make_plan(one_group(chain.problem, chain.problem.m), config, torch.get_num_threads())
     reasons = (
         origin,
@@ -40,7 +40,7 @@ def explain(problem: Problem, config: str | None) -> Explanation:
 
 
 def prepare(problem: Problem, config: str | None) -> Runner:
-    chain = _lowered(problem)
+    chain = lowered(problem)
 
     def prepare_dense(dense: Problem) -> Runner:
         return _prepare_kernel(dense, lambda threads: _chosen(problem, config, threads)[0])
@@ -60,7 +60,7 @@ def _chosen(problem: Problem, config: str | None, threads: int) -> tuple[str | N
     return tuned_config(problem, threads) or (None, "untuned: the best instruction set of this CPU")
 
 
-def _lowered(problem: Problem) -> Chain:
+def lowered(problem: Problem) -> Chain:
     """The kernels multiply dense A and add a bias; the rest runs around them."""
     return Chain(problem).without_out_quant().without_activation().with_dense_a()
 

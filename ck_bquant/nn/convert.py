@@ -24,8 +24,6 @@ from ck_bquant.validation import optional_scheme
 
 Model = TypeVar("Model", bound=nn.Module)
 
-__all__ = ["DEFAULT_SKIP", "UnquantizedWarning", "experts_layout", "quantize_model", "routers_of"]
-
 DEFAULT_SKIP = ("lm_head",)
 
 

@@ -37,7 +37,6 @@ class WeightHolder(torch.nn.Module):
 
     def _hold(self, name: str, weight: QuantTensor, *, as_it_is: bool = False) -> None:
         self._weights[name] = held = weight if as_it_is else weight.preshuffle()
-        self._device_type = "cuda" if held.device.type == "cuda" else "cpu"
         # The same memory again as buffers, for compilers, and for code that sizes a model or looks for its device.
         for key, part in zip(_buffer_names(name), (held.data, held.scales, held.zeros), strict=True):
             self.register_buffer(key, part, persistent=False)

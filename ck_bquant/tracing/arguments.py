@@ -10,13 +10,11 @@ import torch
 import ck_bquant
 from ck_bquant.backends import backend_for
 from ck_bquant.dispatch import prepared
-from ck_bquant.formats import ELEMENTS, FLOAT_DTYPES
+from ck_bquant.formats import DTYPE_NAMED, ELEMENTS, FLOAT_DTYPES
 from ck_bquant.packing import grid_shape, packed_shape
 from ck_bquant.problem import Quantized
 from ck_bquant.scheme import Scheme, as_scheme
 from ck_bquant.tensor import QuantTensor
-
-_DTYPE_NAMED = {name: dtype for dtype, name in FLOAT_DTYPES.items()}
 
 
 def operand_schema(name: str) -> str:
@@ -81,7 +79,7 @@ def scheme_from(text: str | None) -> Any:
     if text is None:
         return None
     element, block, scale_dtype, zero_point, rounding = text.split()
-    return Scheme(element, _block_from(block), _DTYPE_NAMED.get(scale_dtype), zero_point == "zp", rounding)  # type: ignore[arg-type]
+    return Scheme(element, _block_from(block), DTYPE_NAMED.get(scale_dtype), zero_point == "zp", rounding)  # type: ignore[arg-type]
 
 
 def flat_result(result: QuantTensor) -> list[torch.Tensor]:
@@ -91,7 +89,7 @@ def flat_result(result: QuantTensor) -> list[torch.Tensor]:
 def empty_result(like: torch.Tensor, shape: Sequence[int], scheme: Scheme, dtype: torch.dtype) -> list[torch.Tensor]:
     """The parts of `quantize`'s result for values of `shape` and `dtype`."""
     element, grid = ELEMENTS[scheme.element], grid_shape(shape, scheme.block)
-    data = like.new_empty(packed_shape(shape, element), dtype=(element.bits == 8 and element.dtype) or torch.uint8)
+    data = like.new_empty(packed_shape(shape, element), dtype=element.stored_dtype)
     zeros = [like.new_empty(grid, dtype=torch.uint8)] if scheme.zero_point else []
     return [data, like.new_empty(grid, dtype=scheme.scale_dtype or dtype), *zeros]
 

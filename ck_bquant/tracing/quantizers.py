@@ -39,7 +39,7 @@ def quantize(x: torch.Tensor, named: Scheme | str, scales: Any, offsets: Any, co
 
 def _keeps_scales(scheme: Scheme, scales: torch.Tensor | None) -> bool:
     """An op may not return its input, and FP8 codes mark NaN themselves, so their given scales stay as they are."""
-    return scales is not None and ELEMENTS[scheme.element].bits == 8 and scheme.element != "int8"
+    return scales is not None and ELEMENTS[scheme.element].is_fp8
 
 
 def _real_quantize(x: torch.Tensor, text: str, scales: Any, offsets: Any, config: str | None) -> Parts:

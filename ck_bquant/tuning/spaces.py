@@ -26,7 +26,6 @@ from ck_bquant.gpu.launch import Instance
 from ck_bquant.gpu.warmup import launches_of
 from ck_bquant.packing import ceil_div
 from ck_bquant.problem import Problem
-from ck_bquant.steps import Chain
 from ck_bquant.tuning.operands import problem_of
 from ck_bquant.tuning.shapes import Shape
 
@@ -154,7 +153,7 @@ class CpuSpace:
         return cpu.instruction_sets()[0]
 
     def candidates(self, problem: Problem, most: int | None) -> list[str]:
-        dense = Chain(problem).without_out_quant().without_activation().with_dense_a().problem
+        dense = cpu.lowered(problem).problem
         usual = make_plan(one_group(dense, ceil_div(problem.m, problem.groups)), None, self._threads)
         rows = {usual.task_rows, *(min(each, usual.m) for each in _TASK_ROWS)}
         panels = {usual.task_panels, *(min(each, ceil_div(problem.n, PANEL_N)) for each in _TASK_PANELS)}
