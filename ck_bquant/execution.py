@@ -1,7 +1,8 @@
 """From a GEMM's arguments to its launch. Everything before the launch is memoized."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def run(
         if adapter := adapters.adapter_for(a, b, offsets, a_quant):
             return adapter(run, a, b, offsets, bias, *options, out, config)
         found = _remember(key, _prepare(describe(a, b, offsets, bias, *options, out, config), config))
-    call, runner = found
+    call, runner, new_out = found
 
     if torch.is_grad_enabled() and not out_quant and (_needs_grad(a) or _needs_grad(bias)):
         if out is not None:
@@ -70,7 +71,7 @@ def run(
     if out_quant:
         return adapters.with_batch_axis(runner(a, b, bias, offsets, None), call.out_shape)
     if out is None:
-        out = b.data.new_empty(*call.out_shape, dtype=call.problem.out.dtype)  # sizes parse faster than a tuple
+        out = new_out()
     elif call.copies_out or _overlaps(out, (a, b, bias, offsets)):
         return out.copy_(run(a, b, offsets, bias, a_quant, activation, None, out.dtype, None, config))
     else:
@@ -96,9 +97,8 @@ def run_with_input_scale(
         found = _remember(key, _prepare_with_input_scale(a, scale, scheme, b, bias, out_dtype))
     if not found:
         return None
-    call, encode, runner = found
-    out = a.new_empty(*call.out_shape, dtype=call.problem.out.dtype)
-    return runner(encode(a, scale), b, bias, None, out)  # type: ignore[no-any-return]
+    encode, runner, new_out = found
+    return runner(encode(a, scale), b, bias, None, new_out())  # type: ignore[no-any-return]
 
 
 def explain(a: Any, b: Any, offsets: torch.Tensor | None, **options: Any) -> Explanation:
@@ -135,20 +135,26 @@ def _needs_grad(operand: object) -> bool:
     return getattr(operand, "requires_grad", False)
 
 
-def _prepare(call: Call, config: str | None) -> tuple[Call, Runner]:
+def _prepare(call: Call, config: str | None) -> tuple[Call, Runner, Callable[[], torch.Tensor]]:
     problem = call.problem
     backend = backend_for(problem.device)
     if _is_empty(problem):
         runner = Chain(problem).without_out_quant().without_activation().around(_fill_with_bias)
     else:
         runner = backend.prepare(problem, config)
-    return call, runner
+    return call, runner, _allocator(call)
+
+
+def _allocator(call: Call) -> Callable[[], torch.Tensor]:
+    """torch parses bare sizes faster than a tuple, and faster still with no dtype or device beside them."""
+    like = torch.empty(0, dtype=call.problem.out.dtype, device=call.problem.device)
+    return partial(like.new_empty, *call.out_shape)
 
 
 def _prepare_with_input_scale(
     a: Any, scale: torch.Tensor, scheme: Scheme, b: QuantTensor, bias: Any, out_dtype: torch.dtype | None
 ) -> tuple[Any, ...]:
-    """The call, its quantizer and its runner; or nothing."""
+    """The quantizer, the runner and the output's allocator; or nothing."""
     is_plain = isinstance(a, torch.Tensor) and a.dtype in ACTIVATION_DTYPES and a.shape[-1:] == b.shape[:1]
     if not is_plain or (scale.dtype, scale.shape, scale.device) != (torch.float32, (), a.device):
         return ()
@@ -157,7 +163,8 @@ def _prepare_with_input_scale(
     kernels = None if call.copies_a or _is_empty(problem) else dispatch.kernels_for(problem.device, shape)
     if not (encode := kernels and kernels.with_one_scale(shape, problem.a_data, scheme)):
         return ()
-    return call, encode, backend_for(problem.device).prepare(replace(problem, a=encode(a, scale).description), None)
+    runner = backend_for(problem.device).prepare(replace(problem, a=encode(a, scale).description), None)
+    return encode, runner, _allocator(call)
 
 
 def _remember(key: Hashable, found: tuple[Any, ...]) -> tuple[Any, ...]:

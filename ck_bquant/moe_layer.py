@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from ck_bquant.dispatch import kernels_for, prepared
 from ck_bquant.moe_problem import Experts, described_stack, inner_dtype
-from ck_bquant.ops import autocast, grouped_gemm
+from ck_bquant.ops import autocast, grouped_gemm, is_autocasting
 from ck_bquant.problem import Quantized
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
@@ -46,7 +46,7 @@ def moe(
         activation: As for `gemm`: "swiglu", "geglu", "geglu_tanh", gpt-oss's "clamped_swiglu" and others.
         a_quant: Quantizes the input of each of the two GEMMs.
     """
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         x = autocast(x)
     tensors = (x, topk_ids, topk_weights, gate_up_bias, down_bias)
     if is_tracing():

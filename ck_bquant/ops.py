@@ -15,6 +15,8 @@ from ck_bquant.tracing import is_tracing
 
 Operand = torch.Tensor | QuantTensor
 
+is_autocasting = torch._C._is_any_autocast_enabled
+
 
 def gemm(
     a: Operand,
@@ -113,11 +115,6 @@ def _autocast_dtype(a: Any) -> torch.dtype | None:
     return None
 
 
-def is_plain_eager() -> bool:
-    """Whether a call may go straight to execution.run."""
-    return not (is_tracing() or torch._C._is_any_autocast_enabled())
-
-
 def _run(
     a: Any,
     b: Any,
@@ -131,7 +128,7 @@ def _run(
     config: Any,
     b_transposed: bool = False,
 ) -> Any:
-    if not is_plain_eager():
+    if is_tracing() or is_autocasting():
         if out_dtype is None and out is None:
             a = autocast(a)
         if is_tracing():

@@ -12,7 +12,7 @@ from ck_bquant.checks import check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.nn.holder import WeightHolder
 from ck_bquant.nn.weight_view import READ_ONLY, WeightView
-from ck_bquant.ops import autocast, is_plain_eager, linear
+from ck_bquant.ops import autocast, is_autocasting, linear
 from ck_bquant.packing import grid_shape
 from ck_bquant.quantization import quantize
 from ck_bquant.scheme import Scheme
@@ -97,7 +97,7 @@ class QuantLinear(WeightHolder):
             return output
         # self.bias and the like would go through Module.__getattr__, which costs a microsecond.
         bias, buffers = self._parameters["bias"], self._buffers
-        if is_plain_eager() and buffers["input_order"] is None:
+        if not (is_tracing() or is_autocasting()) and buffers["input_order"] is None:
             b, scale = self._weights[""]._kept_transposed, buffers["input_scale"]
             if scale is None:
                 return execution.run(input, b, None, bias, self.a_quant, None, None, None, None, None)  # type: ignore[no-any-return]
