@@ -1,4 +1,4 @@
-"""How the operators other than GEMM find their kernels, and remember them."""
+"""How operators remember what they have prepared, and how those other than GEMM find their kernels."""
 
 from __future__ import annotations
 
@@ -17,29 +17,43 @@ Run = TypeVar("Run")
 
 _MAX_PREPARED = 1 << 15
 _MAX_ROWS = 1 << 30  # kernels count rows and thread blocks in 32 bits
-_prepared: dict[Hashable, Any] = {}
+
+UNKEYABLE = (AttributeError, TypeError, RuntimeError)
+"""What building or hashing a key raises for an argument of the wrong kind."""
+memo: dict[Hashable, Any] = {}
+"""Every operator's prepared calls. A GEMM builds its key and looks here itself, which spares it a function call."""
+
+
+def layout_of(tensor: Any) -> Hashable:
+    """All of a dense tensor that a plan may depend on."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT, tensor.is_neg()
+
+
+def remember(key: Hashable, run: Run) -> Run:
+    """A key of None keeps nothing."""
+    if key is not None:
+        if len(memo) >= _MAX_PREPARED:
+            memo.clear()
+        memo[key] = run
+    return run
 
 
 def prepared(prepare: Callable[..., Run], tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Run:
     """`prepare(*tensors, *options)`, which checks its arguments and keeps no tensor, memoized on all but the data."""
+    key: Any = [prepare, options]
     try:
-        layouts = [
-            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT, t.is_neg())
-            for t in tensors
-        ]
-        key = (prepare, options, *layouts)
-        run: Run | None = _prepared.get(key)
-    except (AttributeError, TypeError, RuntimeError):
-        return prepare(*tensors, *options)  # raises an error that names the argument
-    if run is None:
-        if len(_prepared) >= _MAX_PREPARED:
-            _prepared.clear()
-        run = _prepared[key] = prepare(*tensors, *options)
-    return run
+        for tensor in tensors:  # a comprehension would be a function call of its own
+            key.append(None if tensor is None else layout_of(tensor))
+        key = tuple(key)
+        run: Run | None = memo.get(key)
+    except UNKEYABLE:
+        key = run = None  # bad input, which prepare() names
+    return remember(key, prepare(*tensors, *options)) if run is None else run
 
 
-def forget_prepared() -> None:
-    _prepared.clear()
+def forget_plans() -> None:
+    """Later calls plan anew, and so see what has been tuned since."""
+    memo.clear()
 
 
 def kernels_for(device: torch.device, shape: Sequence[int]) -> QuantKernels | None:

@@ -10,17 +10,14 @@ from torch.autograd import forward_ad
 
 from ck_bquant import adapters, dispatch, gradients
 from ck_bquant.backends import Explanation, Runner, backend_for
+from ck_bquant.dispatch import UNKEYABLE, layout_of, remember
 from ck_bquant.formats import ACTIVATION_DTYPES
-from ck_bquant.packing import ALIGNMENT
 from ck_bquant.problem import Problem
 from ck_bquant.scheme import Scheme
 from ck_bquant.steps import Chain
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.tracing import refuse_derivatives
 from ck_bquant.validation import Call, describe
-
-_MAX_PREPARED = 1 << 15
-_prepared: dict[Hashable, tuple[Any, ...]] = {}
 
 
 def run(
@@ -40,25 +37,25 @@ def run(
     key: Hashable
     try:
         key = (
-            _signature(a),
+            a.description if type(a) is QuantTensor else layout_of(a),
             b.description,
-            None if offsets is None else _signature(offsets),
-            None if bias is None else _signature(bias),
-            None if out is None else _signature(out),
+            None if offsets is None else layout_of(offsets),
+            None if bias is None else layout_of(bias),
+            None if out is None else layout_of(out),
             a_quant,
             activation,
             out_quant,
             out_dtype,
             config,
         )
-        found = _prepared.get(key)
-    except (AttributeError, TypeError, RuntimeError):
+        found = dispatch.memo.get(key)
+    except UNKEYABLE:
         key = found = None  # an operand to adapt, or bad input, which describe() names
     if found is None:
         options = (a_quant, activation, out_quant, out_dtype)
         if adapter := adapters.adapter_for(a, b, offsets, a_quant):
             return adapter(run, a, b, offsets, bias, *options, out, config)
-        found = _remember(key, _prepare(describe(a, b, offsets, bias, *options, out, config), config))
+        found = remember(key, _prepare(describe(a, b, offsets, bias, *options, out, config), config))
     call, runner, new_out = found
 
     if torch.is_grad_enabled() and not out_quant and (_needs_grad(a) or _needs_grad(bias)):
@@ -88,13 +85,13 @@ def run_with_input_scale(
     if torch.is_grad_enabled() and (_needs_grad(a) or _needs_grad(bias)):
         return None
     try:
-        signatures = _signature(a), _signature(scale), None if bias is None else _signature(bias)
-        key = (signatures, b.description, scheme, out_dtype)
-        found = _prepared.get(key)
-    except (AttributeError, TypeError, RuntimeError):
+        layouts = layout_of(a), layout_of(scale), None if bias is None else layout_of(bias)
+        key = (layouts, b.description, scheme, out_dtype)
+        found = dispatch.memo.get(key)
+    except UNKEYABLE:
         return None
     if found is None:
-        found = _remember(key, _prepare_with_input_scale(a, scale, scheme, b, bias, out_dtype))
+        found = remember(key, _prepare_with_input_scale(a, scale, scheme, b, bias, out_dtype))
     if not found:
         return None
     encode, runner, new_out = found
@@ -110,25 +107,6 @@ def explain(a: Any, b: Any, offsets: torch.Tensor | None, **options: Any) -> Exp
     if _is_empty(problem):
         return Explanation("empty", "none", "a size is 0, so there is nothing to multiply")
     return backend.explain(problem, options.get("config"))
-
-
-def forget_plans() -> None:
-    """Later calls plan anew, and so see what has been tuned since."""
-    _prepared.clear()
-    dispatch.forget_prepared()
-
-
-def _signature(operand: Any) -> Hashable:
-    if type(operand) is QuantTensor:
-        return operand.description
-    return (
-        operand.shape,
-        operand.stride(),
-        operand.dtype,
-        operand.device,
-        operand.data_ptr() % ALIGNMENT,
-        operand.is_neg(),
-    )
 
 
 def _needs_grad(operand: object) -> bool:
@@ -165,14 +143,6 @@ def _prepare_with_input_scale(
         return ()
     runner = backend_for(problem.device).prepare(replace(problem, a=encode(a, scale).description), None)
     return encode, runner, _allocator(call)
-
-
-def _remember(key: Hashable, found: tuple[Any, ...]) -> tuple[Any, ...]:
-    if len(_prepared) >= _MAX_PREPARED:
-        _prepared.clear()
-    if key is not None:
-        _prepared[key] = found
-    return found
 
 
 def _is_empty(problem: Problem) -> bool:

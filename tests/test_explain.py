@@ -5,7 +5,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import ck_bquant as ck
-from ck_bquant import cpu, execution
+from ck_bquant import cpu, dispatch
 
 M, N, K = 6, 24, 64
 
@@ -61,7 +61,7 @@ def problems(monkeypatch):
     def noting(function):
         return lambda problem, config: seen.append(problem) or function(problem, config)
 
-    execution.forget_plans()
+    dispatch.forget_plans()
     for name in ("explain", "prepare"):
         monkeypatch.setattr(cpu, name, noting(getattr(cpu, name)))
     return seen

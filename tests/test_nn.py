@@ -247,3 +247,10 @@ def test_a_failure_leaves_the_model_as_it_was():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_first_call_in_inference_mode_does_not_make_later_outputs_inference_tensors():
+    layer, x = ck.nn.QuantLinear(ck.quantize(torch.ones(7, 96), "int4_g32")), torch.ones(3, 96)
+    with torch.inference_mode():
+        assert layer(x).is_inference()
+    assert not layer(x).is_inference()

@@ -15,7 +15,7 @@ import wave_model
 from typer.testing import CliRunner
 
 import ck_bquant as ck
-from ck_bquant import backends, execution, timing
+from ck_bquant import backends, dispatch, timing
 from ck_bquant.cli import app
 from ck_bquant.tuning import operands, spaces, tables, trials, tuner, worker
 from ck_bquant.tuning.journal import Journal, read_results
@@ -57,7 +57,7 @@ worker.serve()
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("CK_BQUANT_CACHE", str(tmp_path))
-    monkeypatch.setattr(execution, "_prepared", {})
+    monkeypatch.setattr(dispatch, "memo", {})
     # On a busy machine, threads that wait for each other make every candidate slow.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     threads = torch.get_num_threads()

@@ -12,7 +12,7 @@ import wave_model
 from typer.testing import CliRunner
 
 import ck_bquant as ck
-from ck_bquant import backends, execution, timing
+from ck_bquant import backends, dispatch, execution, timing
 from ck_bquant.cli import app
 from ck_bquant.cpu import instruction_sets
 from ck_bquant.cpu.config import device_name
@@ -47,7 +47,7 @@ def own_tables(tmp_path, monkeypatch):
     (tmp_path / "shipped").mkdir()
     monkeypatch.setenv("CK_BQUANT_TABLE", str(tmp_path / "mine.csv"))
     monkeypatch.setattr(tables, "SHIPPED", tmp_path / "shipped")
-    monkeypatch.setattr(execution, "_prepared", {})
+    monkeypatch.setattr(dispatch, "memo", {})
 
 
 class Recorder:

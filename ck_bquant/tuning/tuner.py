@@ -13,7 +13,7 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ck_bquant import execution
+from ck_bquant import dispatch
 from ck_bquant.files import cache_folder
 from ck_bquant.tuning import operands, tables
 from ck_bquant.tuning.defaults import CANDIDATES, TIMEOUT_SECONDS
@@ -65,7 +65,7 @@ class Tuner:
 
         with contextlib.ExitStack() as stack:
             stack.callback(journal.compact)
-            stack.callback(execution.forget_plans)
+            stack.callback(dispatch.forget_plans)
             planner = ThreadPoolExecutor(1)
             stack.callback(planner.shutdown, cancel_futures=True)
             progress = stack.enter_context(self._progress())
