@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from ck_bquant import backends, dispatch, execution
+from ck_bquant import backends, dispatch
 
 ROOT = Path(__file__).resolve().parent.parent
 INCLUDE = ROOT / "include"
@@ -63,7 +63,7 @@ def serving_cpu_tensors(target_name, **target_changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "wave_model_backend", backend)
         patch.setitem(backends._MODULES, "cpu", "wave_model_backend")
-        patch.setattr(execution, "_prepared", {})
+        patch.setattr(dispatch, "memo", {})
         yield
 
 
@@ -76,7 +76,7 @@ def quantizing_cpu_tensors(machine=None):
     machine = machine or WaveModel(Target.named("sm_80"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(dispatch._KERNELS, "cpu", functools.partial(QuantKernels, machine))
-        patch.setattr(dispatch, "_prepared", {})
+        patch.setattr(dispatch, "memo", {})
         yield
 
 
