@@ -28,7 +28,7 @@ from contenders import Format, humming_layer
 
 import ck_bquant as ck
 from ck_bquant.gpu.cuda import CudaMachine
-from ck_bquant.gpu.moe import prepare_layer
+from ck_bquant.gpu.moe.layer import FusedLayer, prepare_layer
 from ck_bquant.timing import Call, cold_copies, host_time, time_calls
 
 SECONDS = 0.02
@@ -108,6 +108,8 @@ def layer_calls(layers: list[torch.nn.Module], case: Case, tokens: int) -> list[
 def kernel_calls(layer: ck.nn.QuantExperts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> dict:
     stacks, biases = (layer.gate_up, layer.down), (layer.gate_up_bias, layer.down_bias)
     fused = prepare_layer(CudaMachine(), layer.description, x, ids, weights)
+    if not isinstance(fused, FusedLayer):
+        return {}  # its two kernels overlap, so neither has a time of its own
     rows, positions, offsets = fused.dispatch(x, ids)
     gate_up = partial(fused.gate_up, rows, stacks[0], biases[0], offsets)
     down = partial(fused.down, gate_up(), stacks[1], biases[1], offsets)

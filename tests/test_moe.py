@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from hypothesis import strategies as st
 from quant_routes import GPU, everywhere
 
 import ck_bquant as ck
+from ck_bquant.gpu.backend import GpuBackend
 from ck_bquant.gpu.moe.launches import Routing
+from ck_bquant.gpu.moe.slots import SlotLayer
 from ck_bquant.gpu.target import Target
 from ck_bquant.problem import Quantized, Strided
 
@@ -108,7 +111,7 @@ def check(layer, inputs, tolerance=1e-2):
     ("layer", "call"),
     [
         ({}, {"tokens": 1}),
-        ({"activation": "geglu", "bias": True}, {"tokens": 4, "top_k": 32, "dtype": FP16, "id_dtype": torch.int32}),
+        ({"activation": "geglu", "bias": True}, {"tokens": 9, "top_k": 32, "dtype": FP16, "id_dtype": torch.int32}),
         ({"activation": "clamped_swiglu", "bias": True, "scheme": "mxfp4", "hidden": 2880}, {"tokens": 23, "top_k": 3}),
         ({"activation": "relu", "hidden": 133, "intermediate": 46}, {"tokens": 70, "top_k": 1, "dtype": FP32}),
         ({"experts": 1024, "hidden": 32, "intermediate": 32}, {"tokens": 1100, "top_k": 8}),
@@ -120,6 +123,36 @@ def test_matches_a_loop_over_slots(layer, call, device):
     check(layer, make_inputs(layer, **call))
 
 
+FEW_TOKENS = {
+    "plain": ({"experts": 16, "hidden": 640, "intermediate": 384, "scheme": "int4_g128"}, {"tokens": 1, "top_k": 8}),
+    "one_choice": ({"scheme": "int4_g32_zp", "bias": True}, {"tokens": 8, "top_k": 1, "dtype": FP16}),
+    "gpt_oss": (
+        {"activation": "clamped_swiglu", "bias": True, "scheme": "mxfp4", "hidden": 352, "intermediate": 160},
+        {"tokens": 3, "top_k": 3, "id_dtype": torch.int32},
+    ),
+    "ragged": ({"activation": "relu", "hidden": 144, "intermediate": 48, "scheme": "int8_row"}, {"tokens": 5}),
+    "w8a8": ({"scheme": "fp8_block", "a_quant": "fp8_g128", "hidden": 384, "bias": True}, {"tokens": 2, "top_k": 6}),
+    "mx": ({"scheme": "mxfp8", "a_quant": "mxfp8", "intermediate": 1280}, {"tokens": 4}),
+}
+
+
+@pytest.mark.parametrize("machine", ["model", GPU])
+@pytest.mark.usefixtures("poisoned_scratch")
+@pytest.mark.parametrize("preshuffled", [False, True])
+@pytest.mark.parametrize(("layer", "call"), FEW_TOKENS.values(), ids=FEW_TOKENS)
+def test_few_tokens_take_two_kernels(layer, call, preshuffled, device):
+    layer = make_layer(device, **layer)
+    for name in ("gate_up", "down") * preshuffled:
+        weight = layer[name]
+        layer[name] = weight.stored_for(
+            GpuBackend(None).choose_shuffle(weight.description.element, weight.block, device)
+        )
+    inputs = make_inputs(layer, **call)
+    with mock.patch.object(SlotLayer, "__call__", autospec=True, side_effect=SlotLayer.__call__) as layer_call:
+        check(layer, inputs, tolerance=1.5e-2 if "a_quant" in layer else 1e-2)
+    layer_call.assert_called_once()
+
+
 @pytest.mark.parametrize("machine", ["cpu", GPU])
 @pytest.mark.parametrize(("experts", "top_k"), [(5000, 2), (4, 33)])
 def test_sizes_beyond_the_kernels(experts, top_k, device):
@@ -128,7 +161,7 @@ def test_sizes_beyond_the_kernels(experts, top_k, device):
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 3, 3, 3, 4, -1, 2**32, -(2**63)])] * 2), min_size=1, max_size=80))
+@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 3, 3, 3, 4, -1, 2**32, -(2**63)])] * 2), min_size=9, max_size=80))
 def test_the_kernels_route_any_ids_as_torch_does(ids):
     layer = make_layer("cpu")
     inputs = make_inputs(layer, len(ids)) | {"topk_ids": torch.tensor(ids)}
@@ -151,7 +184,7 @@ def test_a_quant_rounds_both_inputs(a_quant, hidden, device):
 
 @pytest.mark.parametrize("machine", ["whole model", GPU])
 @pytest.mark.usefixtures("poisoned_scratch")
-@pytest.mark.parametrize(("a_quant", "tokens"), [("fp8_g128", 1), ("fp8_g128", 150), ("mxfp8", 150)])
+@pytest.mark.parametrize(("a_quant", "tokens"), [("fp8_g128", 9), ("fp8_g128", 150), ("mxfp8", 150)])
 def test_each_place_to_quantize_in(a_quant, tokens, device):
     layer = make_layer(device, scheme="fp8_block", a_quant=a_quant)
     check(layer, make_inputs(layer, tokens), tolerance=1.5e-2)
@@ -160,13 +193,15 @@ def test_each_place_to_quantize_in(a_quant, tokens, device):
 @everywhere
 @pytest.mark.usefixtures("poisoned_scratch")
 @pytest.mark.parametrize("a_quant", [None, "fp8_tensor", "fp8_block"])
-def test_slots_that_name_no_expert_add_nothing(a_quant, device):
+@pytest.mark.parametrize("tokens", [3, 12])
+def test_slots_that_name_no_expert_add_nothing(a_quant, tokens, device):
     layer = make_layer(device, bias=True, a_quant=a_quant)
-    inputs = make_inputs(layer, 3) | {"topk_ids": torch.tensor([[0, -1], [-1, -1], [4, 2]], device=device)}
+    ids = torch.tensor([[0, -(2**32)], [-1, 2**32], [4, 2]] * (tokens // 3), device=device)
+    inputs = make_inputs(layer, tokens) | {"topk_ids": ids}
     inputs["x"][1] = inputs["topk_weights"][0, 1] = torch.nan
     out = check(layer, inputs, tolerance=8e-2 if a_quant else 1e-2)
     assert not out[1].any()
-    assert not ck.moe(**layer, **inputs | {"topk_ids": torch.full((3, 2), 4, device=device)}).any()
+    assert not ck.moe(**layer, **inputs | {"topk_ids": torch.full_like(ids, 4)}).any()
 
 
 @everywhere
@@ -181,15 +216,16 @@ def test_a_token_with_nan_spoils_no_other(device):
 
 
 @everywhere
-def test_views_and_batch_axes(device):
+@pytest.mark.parametrize("tokens", [6, 12])
+def test_views_and_batch_axes(tokens, device):
     layer = make_layer(device)
-    inputs = make_inputs(layer, 6)
+    inputs = make_inputs(layer, tokens)
     expected = check(layer, inputs)
     transposed = {name: tensor.T.contiguous().T for name, tensor in inputs.items()}
     shifted = {
         name: torch.cat([tensor, tensor], 1).roll(1, 1)[:, 1 : tensor.shape[1] + 1] for name, tensor in inputs.items()
     }
-    batched = {name: tensor.view(2, 3, -1) for name, tensor in inputs.items()}
+    batched = {name: tensor.view(tokens // 3, 3, -1) for name, tensor in inputs.items()}
     for views in (transposed, shifted, batched):
         assert torch.equal(ck.moe(**layer, **views), expected.view(views["x"].shape))
 
@@ -202,9 +238,10 @@ def test_empty_sizes(tokens, top_k, intermediate, device):
 
 
 @everywhere
-def test_fp16_does_not_overflow_between_the_gemms(device):
+@pytest.mark.parametrize("tokens", [4, 12])
+def test_fp16_does_not_overflow_between_the_gemms(tokens, device):
     layer = make_layer(device)
-    inputs = make_inputs(layer, 4, dtype=FP16)
+    inputs = make_inputs(layer, tokens, dtype=FP16)
     check(layer, inputs | {"x": inputs["x"] * 1000, "topk_weights": inputs["topk_weights"] / 1000})
 
 
@@ -244,14 +281,15 @@ def test_autocast_casts_x():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("a_quant", [None, "fp8_g128"])
-def test_a_graph_follows_the_routing_with_the_same_bits(a_quant):
+@pytest.mark.parametrize("tokens", [2, 600])
+def test_a_graph_follows_the_routing_with_the_same_bits(a_quant, tokens):
     layer = make_layer("cuda", hidden=384, scheme="fp8_block", a_quant=a_quant)
-    inputs, graph = make_inputs(layer, 600), torch.cuda.CUDAGraph()
+    inputs, graph = make_inputs(layer, tokens), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         # The second layer's scratch is the first's again, and its kernels start while those still run.
         out = ck.moe(**layer, **inputs | {"x": ck.moe(**layer, **inputs | {"topk_ids": 3 - inputs["topk_ids"]})})
     for _ in range(20):
-        for name, tensor in make_inputs(layer, 600).items():
+        for name, tensor in make_inputs(layer, tokens).items():
             inputs[name].copy_(tensor)
         graph.replay()
         first = ck.moe(**layer, **inputs | {"topk_ids": 3 - inputs["topk_ids"]})
@@ -268,7 +306,8 @@ def test_the_last_expert_of_a_stack_beyond_2_to_the_31():
         data, scales = (part.new_empty((257, *part.shape[1:])) for part in (weight.data, weight.scales))
         data[256], scales[256] = weight.data[0], weight.scales[0]
         layer[name] = ck.QuantTensor(data, scales, element="e4m3", block=(128, 128))
-    check(layer, make_inputs(layer, 1, 1) | {"topk_ids": torch.tensor([[256]], device="cuda")})
+    for tokens in (1, 9):
+        check(layer, make_inputs(layer, tokens, 1) | {"topk_ids": torch.full((tokens, 1), 256, device="cuda")})
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ static Barrier& barrier() { return view_as<Barrier>(shared_memory() + 8192); }
 static void set_up_barrier() {
   if (thread_index() == 0) barrier().init(1);
   publish_barriers();
-  sync_cluster();
+  arrive_in_cluster();
+  wait_for_cluster();
 }
 
 static void load_and_wait(const TensorMap& map, int x, int y, int bytes) {

@@ -16,8 +16,7 @@ from ck_bquant.problem import Problem, Quantized, Strided
 _HOPPER_MAPS = 3
 
 _SOURCE = """\
-#include "ck_bquant/gemm/kernel.hpp"
-#include "ck_bquant/gemm/{pipeline.name}_pipeline.hpp"
+{includes}
 
 namespace ck_bquant {{
 
@@ -30,12 +29,12 @@ struct Problem {{
   static constexpr Layouts layouts{{.a = Layout::{p.a_layout}, .b = Layout::{p.b_layout},
                                    .aligned_out_rows = {p.aligned_out_rows:d}}};
   static constexpr Activation activation = Activation::{activation};
-  static constexpr bool is_grouped = {p.is_grouped:d};
+  static constexpr bool is_grouped = {p.is_grouped:d}, is_swapped = {p.transposed:d};
 }};
 constexpr Policy policy{{.tile = {{.m = {c.m}, .n = {c.n}, .k = {c.k}}}, .waves = {c.waves}, .stages = {c.stages},
                         .split_k = {c.split_k}, .multicast = {c.multicast}, .blocks_per_sm = {c.blocks_per_sm},
                         {more_policy}}};
-using Kernel = GemmKernel<Problem, policy, {template}Pipeline, {scheduler}, {epilogue}>;
+using Kernel = GemmKernel<Problem, policy, {template}Pipeline, {pipeline.scheduler}, {epilogue}>;
 static_assert(Kernel::threads == {pipeline.threads} && Kernel::shared_bytes == {pipeline.shared_bytes});
 
 CK_DEFINE_KERNEL({name}, Kernel)
@@ -50,6 +49,7 @@ def instance_of(pipeline: Pipeline) -> Instance:
     a = quantized_type(p.a) if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
     name = f"{replace(c, prefetch_k=Config.prefetch_k, raster=Config.raster, fusion=NO_FUSION)}_{_label(p)}"
     source = _SOURCE.format(
+        includes="\n".join(f'#include "ck_bquant/{header}.hpp"' for header in pipeline.headers),
         pipeline=pipeline,
         p=p,
         c=c,
@@ -63,15 +63,15 @@ def instance_of(pipeline: Pipeline) -> Instance:
         more_policy=", ".join(f".{field} = {value}" for field, value in pipeline.policy_fields().items()),
         template=pipeline.name.capitalize(),
         epilogue="TransposedEpilogue" if p.transposed else "ActivationEpilogue",
-        scheduler="GroupedScheduler" if p.is_grouped else pipeline.dense_scheduler,
     )
     return Instance(name, source)
 
 
-def launch_of(pipeline: Pipeline, problem: Problem) -> Launch:
+def launch_of(pipeline: Pipeline, problem: Problem, out_scales: Strided | None = None) -> Launch:
+    """`out_scales` is for a kernel that reads them; those of `out_quant` follow from the problem."""
     maps = pipeline.tensor_maps(problem)
     start = _HOPPER_MAPS * TENSOR_MAP_BYTES if maps else 0
-    packed = bytes(start) + bytes(_arguments(pipeline, problem))
+    packed = bytes(start) + bytes(_arguments(pipeline, problem, out_scales))
     return Launch(
         instance=instance_of(pipeline),
         blocks=pipeline.blocks(Sizes.of(problem)),
@@ -84,7 +84,7 @@ def launch_of(pipeline: Pipeline, problem: Problem) -> Launch:
     )
 
 
-def _arguments(pipeline: Pipeline, problem: Problem) -> GemmArgs:
+def _arguments(pipeline: Pipeline, problem: Problem, out_scales: Strided | None) -> GemmArgs:
     b, out_quant = problem.b, problem.out_quant
     stacks = (b.data, b.scales, b.zeros, problem.bias)
     return GemmArgs(
@@ -94,9 +94,11 @@ def _arguments(pipeline: Pipeline, problem: Problem) -> GemmArgs:
         scales=_view(b.scales, transpose=True),
         zeros=_view(b.zeros, transpose=True),
         bias=_row(problem.bias),
-        offsets=_row(problem.offsets),
+        offsets=_view(problem.offsets) if problem.offsets and problem.offsets.strides[1:] else _row(problem.offsets),
         out=_view(problem.out),
-        out_scales=TensorView(None, ceil_div(problem.out_columns, out_quant.block[1]) if out_quant else 0, 1),
+        out_scales=TensorView(None, ceil_div(problem.out_columns, out_quant.block[1]), 1)
+        if out_quant
+        else _view(out_scales),
         group_strides=GroupStrides(*(stack.strides[0] if stack and problem.offsets else 0 for stack in stacks)),
         m=problem.m,
         k=problem.k,

@@ -94,6 +94,11 @@ class KernelProblem:
         return isinstance(self.a, QuantizedType) or self.a_quant is not None
 
     @property
+    def row_scale_bytes(self) -> int:
+        """A row's scale and zero, widened to 32 bits."""
+        return 8 if self.b.has_zeros else 4
+
+    @property
     def halves(self) -> int:
         """How many parts of B a tile takes its rows from."""
         return 2 if self.activation and self.activation.gate == "halves" else 1

@@ -80,6 +80,7 @@ def plan_with(problem: Problem, target: Target, config: Config, reason: str) -> 
     """Raises ValueError if the config cannot run this problem."""
     route = _route(problem, target, config.pipeline, config.fusion)
     pipeline = PIPELINE_TYPES[config.pipeline](KernelProblem.of(route.chain.problem), config, target)
+    pipeline = pipeline if route.unmet_need else pipeline.fitted()
     if need := route.unmet_need or pipeline.fault():
         raise ValueError(f"config is {str(config)!r}, but the {config.pipeline} pipeline needs {need}")
     return Plan(pipeline, route.chain, "; ".join((reason, *route.chain.words())))
@@ -94,6 +95,12 @@ def all_plans(problem: Problem, target: Target) -> Iterator[Plan]:
                 yield Plan(
                     replace(pipeline, config=replace(pipeline.config, fusion=route.fusion)), route.chain, "a candidate"
                 )
+
+
+def runs_alone(problem: Problem, target: Target, pipeline: str, fusion: Fusion) -> bool:
+    """Whether one kernel of this pipeline can do the whole problem."""
+    route = _route(problem, target, pipeline, fusion)
+    return not route.unmet_need and not route.chain.steps
 
 
 def bucket_of(m: int) -> int:
@@ -145,7 +152,7 @@ def _tuned_plan(problem: Problem, target: Target) -> Plan | None:
 def _routes(problem: Problem, target: Target, pipelines: tuple[str, ...]) -> Iterator[_Route]:
     has_fp8_a = _fp8_a(problem) is not None
     for_a = {
-        "decode": [Fusion.qin] * bool(problem.a_quant),
+        "decode": [Fusion.qin] * bool(problem.a_quant) + [Fusion.wide] * has_fp8_a,
         "hopper": [Fusion.wide, Fusion.swap] * has_fp8_a,
     }
     for_out = [NO_FUSION, *[Fusion.qout] * bool(problem.out_quant)]
@@ -226,9 +233,9 @@ def _legal(name: str, problem: KernelProblem, target: Target, *, exhaustive: boo
 @functools.lru_cache(maxsize=1 << 14)
 def _fastest(name: str, problem: KernelProblem, target: Target, sizes: Sizes) -> tuple[float, Config] | None:
     def choose() -> str:
-        timed = ((each.estimate_us(sizes), each.config) for each in _legal(name, problem, target, exhaustive=False))
+        timed = ((each.estimate_us(sizes), each) for each in _legal(name, problem, target, exhaustive=False))
         best = min(timed, key=lambda choice: choice[0], default=None)
-        return f"{best[0]} {best[1]}" if best else ""
+        return f"{best[0]} {best[1].for_sizes(sizes)}" if best else ""
 
     time, _, config = remembered_choice(repr((name, problem, target, sizes)), choose).partition(" ")
     return (float(time), Config.parse(config)) if config else None

@@ -25,7 +25,7 @@ _SCRATCH_BYTES = 128
 _FOR_FEW_TOKENS, _FOR_MANY_TOKENS = QuantizeConfig(threads=128, pieces=1), QuantizeConfig(threads=512, pieces=2)
 _IDS_IN_FLIGHT = 16
 _COMBINE_THREADS = 64
-_ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
+ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
 
 _SOURCE = """\
 #include "ck_bquant/moe/{header}.hpp"
@@ -89,7 +89,7 @@ class Routing:
                 FLOAT_DTYPES[x.dtype],
                 aligned,
                 self.columns,
-                _ID_TYPES[id_dtype],
+                ID_TYPES[id_dtype],
                 self.experts,
                 self.top_k,
             ),

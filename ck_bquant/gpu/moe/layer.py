@@ -1,4 +1,4 @@
-"""Decides where a layer's activations are quantized, and binds its four launches."""
+"""Decides where a layer's activations are quantized, and binds its launches."""
 
 import itertools
 from collections.abc import Callable
@@ -11,11 +11,12 @@ import torch
 from ck_bquant.backends import backend_for
 from ck_bquant.gpu.backend import Machine
 from ck_bquant.gpu.moe.launches import Routing
+from ck_bquant.gpu.moe.slots import SlotLayer, Slots, slot_launches
 from ck_bquant.gpu.outputs import QuantizedOutput
 from ck_bquant.gpu.planner import Plan, bucket_of, plan
 from ck_bquant.gpu.quant.kernels import has_row_quantizer
 from ck_bquant.gpu.target import Target
-from ck_bquant.moe_problem import ID_DTYPES, Experts
+from ck_bquant.moe_problem import ID_DTYPES, Experts, inner_dtype
 from ck_bquant.problem import Problem, Quantized, Strided
 from ck_bquant.scheme import Scheme
 
@@ -38,12 +39,17 @@ class FusedLayer:
 
 def prepare_layer(
     machine: Machine, experts: Experts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
-) -> FusedLayer | None:
+) -> FusedLayer | SlotLayer | None:
     """For checked matrices that are not empty. None if the kernels do not serve them."""
     device, layout = experts.device, Strided.of(x)
     target, routing = machine.target(device), Routing(len(ids), ids.shape[1], experts.count, experts.hidden)
     if not _is_served(experts, routing, layout, target):
         return None
+    slots = Slots(routing.tokens, routing.top_k, Strided.of(ids), Strided.of(weights))
+    if launches := slot_launches(experts, x.dtype, slots, target):
+        gate_up, down = (machine.bind(launch, device) for launch in launches)
+        copies_x = not (x.is_contiguous() and layout.aligned)
+        return SlotLayer(gate_up, down, (ids.numel(), experts.intermediate), inner_dtype(x.dtype), copies_x)
     first, second = _gemms(experts, ids.numel(), x.dtype, target)
     dispatch = routing.dispatch(layout, ids.dtype, _dispatched_scheme(experts), first.a, target.multiprocessors)
     combine = routing.combine(second.out, Strided.of(weights), x.dtype)
@@ -70,6 +76,9 @@ def warm_layer(machine: Machine, experts: Experts, dtype: torch.dtype, top_k: in
         for (first, second), each in itertools.product(pairs, routing.distinct_calls(multiprocessors)):
             launches += [each.dispatch(x, ids, scheme, first.a, multiprocessors) for ids in ID_DTYPES]
             launches += [each.combine(second.out, Strided(kind, (top_k, 1)), dtype) for kind in (dtype, torch.float32)]
+        for ids, weights in itertools.product(ID_DTYPES, (dtype, torch.float32)):
+            one_token = Slots(1, top_k, Strided(ids, (top_k, 1)), Strided(weights, (top_k, 1)))
+            launches += slot_launches(experts, dtype, one_token, target) or ()
     for problem in {problem for pair in pairs for problem in pair}:
         backend_for(device).warm(problem, max_rows)
     with ThreadPoolExecutor() as pool:

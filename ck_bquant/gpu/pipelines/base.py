@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from ck_bquant.gpu.config import Config
 from ck_bquant.gpu.launch import TensorMap
@@ -101,6 +101,14 @@ class Pipeline(ABC):
         """Good for ranking configs. The constants were fitted on an H100."""
 
     @property
+    def headers(self) -> tuple[str, ...]:
+        return "gemm/kernel", f"gemm/{self.name}_pipeline"
+
+    @property
+    def scheduler(self) -> str:
+        return "GroupedScheduler" if self.problem.is_grouped else self.dense_scheduler
+
+    @property
     def threads(self) -> int:
         return self.config.waves * self.target.wave_size
 
@@ -111,22 +119,29 @@ class Pipeline(ABC):
     def tensor_maps(self, problem: Problem) -> tuple[TensorMap, ...]:
         return ()
 
+    def for_sizes(self, sizes: Sizes) -> Config:
+        """The config, with any run-time fields chosen for these sizes."""
+        return self.config
+
+    def fitted(self) -> Self:
+        """With any size that is only an upper bound cut down to what the GPU has room for."""
+        return self
+
     def fault(self) -> str | None:
         """Why this config cannot run, or None."""
+        limit = self.target.shared_bytes_per_block(max(self.config.blocks_per_sm, 1))
+        if (fault := self.shape_fault()) or self.shared_bytes <= limit:
+            return fault
+        return f"{self.shared_bytes} bytes of shared memory, where a block has {limit}"
+
+    def shape_fault(self) -> str | None:
         c = self.config
         counts = (c.m, c.n, c.k, c.waves, c.stages, c.split_k, c.multicast, c.blocks_per_sm, c.raster)
         if min(counts) < 1 or c.blocks_per_sm > 8 or c.raster > 64:
             return "sizes of at least 1, occ of at most 8 and raster of at most 64"
         if self.threads * c.blocks_per_sm * 64 > REGISTERS_PER_SM:
             return "at most 1024 threads on a multiprocessor"
-        if fault := first_broken(self.tile_rules()):
-            return fault
-        limit = self.target.shared_bytes_per_block(c.blocks_per_sm)
-        return (
-            f"{self.shared_bytes} bytes of shared memory, where a block has {limit}"
-            if self.shared_bytes > limit
-            else None
-        )
+        return first_broken(self.tile_rules())
 
     def most_tiles(self, sizes: Sizes) -> int:
         """Counted in blocks, so a cluster's tile counts once for each of them."""
@@ -150,13 +165,8 @@ class Pipeline(ABC):
         """A wave's count for turning a slab's 128 of K into 16-bit values."""
         p = self.problem
         if p.b.element.bits == 8:
-            return 176 if to_bf16 else 80
-        return (88 if p.b.element.default_zero else 184) + (0 if p.b_layout is Layout.shuffled else 48)
-
-    @property
-    def row_scale_bytes(self) -> int:
-        """A row's scale and zero, widened to 32 bits."""
-        return 8 if self.problem.b.has_zeros else 4
+            return 144 if to_bf16 else 48
+        return (74 if p.b.element.default_zero else 138) + (0 if p.b_layout is Layout.shuffled else 40)
 
 
 def first_broken(rules: list[Rule]) -> str | None:

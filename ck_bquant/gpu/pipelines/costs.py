@@ -25,62 +25,71 @@ class HopperWork:
     scale_instructions: float
     waits: float
     """For all of the group's wgmmas to finish."""
+    gathered_scales: float
+    """The work of a thread that loads scales."""
     token_scales: float
     """That a lane loads from shared memory."""
     stages: float
     stages_in_flight: float
     tile_bytes: float
+    """Read from L2."""
+    received_bytes: float
+    """Those, and what a peer multicasts."""
     staged_outputs: float
     direct_outputs: float
     split_outputs: float
     cluster: float
     uneven_cluster: float
     """1 for clusters that do not tile the chip."""
-    overlaps_launch: float
-    """1 if the next kernel's block fits beside this one's."""
     memory_bytes: float
 
 
 @dataclass(frozen=True)
 class HopperRates:
-    launch: float = 1.47
-    overlap_gain: float = 0.552
-    cluster: float = 0.152
-    memory: float = 3.31e-07
-    uneven_cluster: float = 0.0438
-    token_scale: float = 0.00338
-    tensor: float = 0.000481
-    decode_issue: float = 0.000901
-    scale_issue: float = 0.000239
-    stage_issue: float = 0.0436
-    l2: float = 5.27e-06
-    chain_tensor: float = 0.00024
-    chain_decode: float = 0.000776
-    chain_scale: float = 0.000542
-    chain_wait: float = 0.0527
-    chain_stage: float = 0.0478
-    load_latency: float = 0.578
-    power_tensor: float = 0.000152
-    power_instruction: float = 0.000759
-    tile: float = 0.648
-    staged_output: float = 5.14e-05
-    direct_output: float = 0.000178
-    split_output: float = 0.00012
-    sharpness: float = 2.54
+    launch: float = 1.32
+    cluster: float = 0.0281
+    memory: float = 3.38e-07
+    uneven_cluster: float = 0.0389
+    token_scale: float = 0.00164
+    tensor: float = 0.000502
+    decode_issue: float = 0.000414
+    scale_issue: float = 0.000647
+    stage_issue: float = 0.0253
+    tensor_issue: float = 0.000308
+    gather_issue: float = 0.00685
+    run_issue: float = 0.0138
+    gather: float = 0.00628
+    l2: float = 7.59e-06
+    receive: float = 5.85e-06
+    chain_tensor: float = 0.000246
+    chain_decode: float = 0.000839
+    chain_scale: float = 0.00158
+    chain_wait: float = 0.0444
+    load_latency: float = 0.656
+    power_instruction: float = 0.00125
+    tile: float = 0.783
+    staged_output: float = 2.47e-05
+    direct_output: float = 9e-05
+    split_output: float = 0.000121
+    sharpness: float = 3.45
 
     def estimate(self, w: HopperWork) -> float:
         issue = w.decode_instructions * self.decode_issue + w.scale_instructions * self.scale_issue
-        issue = issue + w.token_scales * self.token_scale
-        chain = w.mma_cycles * self.chain_tensor + w.waits * self.chain_wait + w.stages * self.chain_stage
+        issue = issue + w.token_scales * self.token_scale + w.mma_cycles * self.tensor_issue
+        chain = w.mma_cycles * self.chain_tensor + w.waits * self.chain_wait
         chain = chain + w.decode_instructions * self.chain_decode + w.scale_instructions * self.chain_scale
-        power = (
-            w.mma_cycles * self.power_tensor + (w.decode_instructions + w.scale_instructions) * self.power_instruction
-        )
+        power = (w.decode_instructions + w.scale_instructions) * self.power_instruction
         loop = w.depth * _soft_max(
             self.sharpness,
             w.tiles_per_sm * w.groups * w.mma_cycles * self.tensor,
-            w.tiles_per_sm * w.groups * (issue + w.stages * self.stage_issue),
-            w.tiles_per_sm * w.tile_bytes * self.l2,
+            w.tiles_per_sm
+            * (
+                w.groups * (issue + w.stages * self.stage_issue + self.run_issue)
+                + w.gathered_scales * self.gather_issue
+            ),
+            w.rounds * w.gathered_scales * self.gather,
+            w.mean_tiles_per_sm * w.tile_bytes * self.l2,
+            w.tiles_per_sm * w.received_bytes * self.receive,
             w.rounds * chain,
             w.rounds * w.stages / w.stages_in_flight * self.load_latency,
             w.mean_tiles_per_sm * w.groups * power,
@@ -88,7 +97,7 @@ class HopperRates:
         loop = loop * (1 + w.uneven_cluster * self.uneven_cluster)
         outputs = w.staged_outputs * self.staged_output + w.direct_outputs * self.direct_output
         epilogue = self.tile + outputs + w.split_outputs * self.split_output
-        fixed = self.launch - w.overlaps_launch * self.overlap_gain + (w.cluster - 1) * self.cluster + epilogue
+        fixed = self.launch + (w.cluster - 1) * self.cluster + epilogue
         return fixed + _soft_max(self.sharpness, loop + (w.rounds - 1) * epilogue, w.memory_bytes * self.memory)
 
 
@@ -96,51 +105,54 @@ class HopperRates:
 class DecodeWork:
     blocks_per_sm: float
     rounds: float
+    last_round_gap: float
+    """What a last round lacks of being full, over all rounds; 0 if there is only one."""
+    unused_slabs: float
+    """The share of the blocks' slabs that lie past their part of N."""
     waves: float
     turns: float
     """The tiles of K that each wave multiplies."""
     stages: float
     weight_instructions: float
-    """For one turn, like the next two."""
+    """For one turn, like the next."""
     token_instructions: float
-    token_bytes: float
     bytes_in_flight: float
     """Of weights, on a multiprocessor."""
     k_tiles: float
-    overlaps_launch: float
-    """1 if a block of the next kernel can start before the multiprocessor is empty."""
     memory_bytes: float
 
 
 @dataclass(frozen=True)
 class DecodeRates:
-    launch: float = 0.922
-    overlap_gain: float = 0.14
-    memory: float = 3.34e-07
-    weight_issue: float = 0.000181
-    token_issue: float = 0.000422
-    wave_issue: float = 0.0258
-    l2: float = 4.3e-06
-    chain_instruction: float = 0.000987
-    shallow_ring: float = 635.0
-    drain: float = 0.066
-    load_latency: float = 0.27
-    round: float = 1.41
-    sharpness: float = 2.03
+    memory: float = 3.29e-07
+    weight_issue: float = 0.000151
+    token_issue: float = 0.000511
+    wave_issue: float = 0.0133
+    chain_instruction: float = 0.000745
+    shallow_ring: float = 70.8
+    last_round: float = 0.205
+    unused_slab: float = 0.0623
+    wave: float = 0.0181
+    stage: float = 0.189
+    drain: float = 1.0
+    load_latency: float = 0.438
+    round: float = 1.31
+    sharpness: float = 1.79
 
     def estimate(self, w: DecodeWork) -> float:
         issue = w.weight_instructions * self.weight_issue + w.token_instructions * self.token_issue
         chain = (w.weight_instructions + w.token_instructions) * self.chain_instruction
         memory = w.memory_bytes * self.memory * (1 + self.shallow_ring / w.bytes_in_flight)
+        memory = memory * (1 + w.last_round_gap * self.last_round + w.unused_slabs * self.unused_slab)
         busy = _soft_max(
             self.sharpness,
             memory,
             w.blocks_per_sm * (w.k_tiles * issue + w.waves * self.wave_issue),
-            w.blocks_per_sm * w.k_tiles * w.token_bytes * self.l2,
             w.rounds * (self.round + w.turns * (chain + self.load_latency / w.stages)),
         )
         # The last turn's arithmetic overlaps no load.
-        return self.launch - w.overlaps_launch * self.overlap_gain + busy + chain * self.drain
+        start = w.stages * self.stage + w.waves * self.wave
+        return start + busy + chain * self.drain
 
 
 def _soft_max(sharpness: float, *times: float) -> float:

@@ -25,6 +25,9 @@ from ck_bquant.gpu.target import WAVE_SIZE, Target
 from ck_bquant.packing import ALIGNMENT, ceil_div, round_up
 from ck_bquant.problem import Problem
 
+_PREFETCHED_BYTES = 5_000_000
+"""About what memory delivers between two kernels. More would hold up the first loads."""
+
 
 class Decode(Pipeline):
     name = "decode"
@@ -55,17 +58,23 @@ class Decode(Pipeline):
         for m, n, waves, (k, stages) in itertools.product(
             (1, 2, 4, 8, 16, 32), (16, 32, 48, 64), (2, 4, 8, 16), depths
         ):
-            if (
-                (waves == 2 and not problem.is_grouped)
-                or (k == 256 and (n > 32 or m > 8))
-                or (problem.a_quant and m > 4)
-            ):
+            pointless = (
+                waves == 2 and not problem.is_grouped,
+                k == 256 and (n > 32 or m > 8 or n * waves <= 64),
+                problem.a_quant and m > 4,
+                m == 32 and target.is_hopper,
+            )
+            if any(pointless):
                 continue
             config = Config(cls.name, m, n, k, waves, stages, prefetch_k=0 if problem.is_grouped else 1024)
-            # As many blocks as fit, and leave each thread the registers that it needs.
-            most = REGISTERS_PER_SM // (waves * WAVE_SIZE * cls(problem, config, target)._needed_registers)
-            fitting = (replace(config, blocks_per_sm=count) for count in range(min(most, 8), 0, -1))
-            yield from itertools.islice((each for each in fitting if not cls(problem, each, target).fault()), 1)
+            yield from cls.fullest(problem, config, target)
+
+    @classmethod
+    def fullest(cls, problem: KernelProblem, config: Config, target: Target) -> Iterator[Config]:
+        """`config` with as many blocks as fit and leave each thread the registers that it needs, if any do."""
+        most = REGISTERS_PER_SM // (config.waves * WAVE_SIZE * cls(problem, config, target)._needed_registers)
+        fitting = (replace(config, blocks_per_sm=count) for count in range(min(most, 8), 0, -1))
+        return itertools.islice((each for each in fitting if not cls(problem, each, target).fault()), 1)
 
     def tile_rules(self) -> list[Rule]:
         c, p = self.config, self.problem
@@ -85,9 +94,15 @@ class Decode(Pipeline):
         c, p = self.config, self.problem
         runs = c.k // p.scale_run(c.k)
         ring = c.stages * (self.weight_bytes(c.n, c.k) + round_up(c.m * c.k * p.token_bytes, 128))
-        scales = runs * self.row_scale_bytes * round_up(c.n, WAVE_SIZE)
+        scales = runs * p.row_scale_bytes * round_up(c.n, WAVE_SIZE)
         widened = c.m * c.k * 2 + runs * WAVE_SIZE * 4 if p.has_token_scales else 0
         return c.waves * (max(ring, self._fragments * FRAGMENT_BYTES) + scales + widened)
+
+    def for_sizes(self, sizes: Sizes) -> Config:
+        if self.problem.is_grouped:
+            return self.config
+        depth = _PREFETCHED_BYTES // max(1, self.weight_bytes(sizes.n, 256)) * 256
+        return replace(self.config, prefetch_k=min(max(depth, 512), 4096))
 
     def blocks(self, sizes: Sizes) -> int:
         if self.problem.is_grouped:
@@ -106,19 +121,20 @@ class Decode(Pipeline):
         slabs, fragments, runs = c.n // SLAB_ROWS, ceil_div(c.m, FRAGMENT_TOKENS), c.k // p.scale_run(c.k)
         decoding = self.decode_instructions(to_bf16=p.a == torch.bfloat16 and not p.a_quant) * c.k / 128
         widening = p.has_token_scales * ceil_div(c.m * c.k, 8 * WAVE_SIZE) * (90 if p.a_quant else 8)
+        rounds = max(1, per_sm / c.blocks_per_sm)
         return DecodeWork(
             blocks_per_sm=per_sm,
-            rounds=max(1, per_sm / c.blocks_per_sm),
+            rounds=rounds,
+            last_round_gap=math.ceil(rounds) / rounds - 1,
+            unused_slabs=0 if p.is_grouped else 1 - m_tiles * sizes.n / (self.blocks(sizes) * c.n),
             waves=c.waves,
             turns=ceil_div(sizes.k, c.k * c.waves),
             stages=c.stages,
             weight_instructions=slabs * (decoding + fragments * (c.k / 16 + runs * 4 * (1 + p.has_token_scales))),
             token_instructions=fragments * c.k / 32 + c.m * c.k * p.token_bytes / 256 + widening,
-            token_bytes=min(c.m, sizes.m / m_tiles) * c.k * p.token_bytes,
             bytes_in_flight=min(per_sm, c.blocks_per_sm)
             * self.weight_bytes(c.n, min(sizes.k, c.waves * c.stages * c.k)),
             k_tiles=ceil_div(sizes.k, c.k),
-            overlaps_launch=c.blocks_per_sm > 1,
             memory_bytes=self.memory_bytes(sizes),
         )
 
@@ -130,7 +146,7 @@ class Decode(Pipeline):
         streams = ceil_div(c.n, WAVE_SIZE) * (1 + p.b.has_zeros) + p.has_token_scales
         if (c.n, runs, streams, p.b_layout) == (SLAB_ROWS, 1, 1, Layout.shuffled) and c.m <= 4 and c.waves == 16:
             return 64
-        plain_reader = (p.b_layout is not Layout.shuffled) * (8 + c.n // 2)
+        plain_reader = (p.b_layout is not Layout.shuffled) * 8
         return max(128, 64 + 8 * self._fragments + c.m + 3 * c.stages * runs * streams + plain_reader)
 
     @property

@@ -40,6 +40,11 @@ CK_DEVICE void wait_for_previous_kernel() {}
 CK_DEVICE void let_next_kernel_start() {}
 CK_DEVICE void prefetch_to_l2(const void*) {}
 
+template <class T>
+CK_DEVICE void store_if(bool condition, T* place, T value) {
+  if (condition) *place = value;
+}
+
 // MFMA reads all of an fp32 operand.
 CK_DEVICE float round_for_mma(float value) { return value; }
 

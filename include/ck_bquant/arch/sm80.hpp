@@ -59,6 +59,8 @@ CK_DEVICE void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+// Until the wait, L1 may hold what an earlier kernel read. This is for data that is known to be complete already.
+CK_DEVICE void drop_stale_reads() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 // L2 is coherent, so this is safe before wait_for_previous_kernel().
 CK_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 // The address and the size are multiples of 16.
@@ -66,6 +68,20 @@ CK_DEVICE void prefetch_range_to_l2(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
+}
+
+// A store to global memory without a branch, which would keep a run of them from overlapping.
+template <class T>
+CK_DEVICE void store_if(bool condition, T* place, T value) {
+#define CK_STORE(Bits, type, constraint)                                                                      \
+  if constexpr (sizeof(T) == sizeof(Bits))                                                                    \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], %2;}" ::"r"(u32(condition)), \
+               "l"(place), constraint(bit_cast<Bits>(value)))
+  static_assert(sizeof(T) == 2 || sizeof(T) == 4 || sizeof(T) == 8);
+  CK_STORE(u16, "b16", "h");
+  CK_STORE(u32, "b32", "r");
+  CK_STORE(u64, "b64", "l");
+#undef CK_STORE
 }
 
 // Starts copying 16 aligned bytes from global to shared memory, or writing zeros there unless `valid`.

@@ -4,6 +4,7 @@
 // ring of its own, and meet only once, to add up. Scales multiply fp32 partial sums.
 #pragma once
 
+#include "ck_bquant/gemm/decode/readers.hpp"
 #include "ck_bquant/gemm/decode/source.hpp"
 
 namespace ck_bquant {
@@ -12,10 +13,15 @@ template <class Problem, Policy policy, class Scheduler, class Epilogue>
 class DecodePipeline {
   static constexpr TileShape tile = policy.tile;
   using B = typename Problem::B;
-  using Source = decode::Source<Problem, policy>;
+  static constexpr int team_waves = [] {
+    if constexpr (Scheduler::combines) return Scheduler::team_waves;
+    return policy.waves;
+  }();
+  using Source = decode::Source<Problem, policy, team_waves>;
   using Stage = typename Source::Stage;
   using Weights = typename Source::Weights;
   using Tokens = typename Source::Tokens;
+  using Reader = decode::Reader<typename B::Element, Problem::layouts.b, Source::half_rows, tile.k>;
 
   static constexpr int halves = Epilogue::halves;
   static constexpr int slabs = tile.n / slab_rows;  // they alternate between the halves of B
@@ -47,24 +53,24 @@ class DecodePipeline {
   static constexpr int shared_bytes = sizeof(Memory) * policy.waves;
 
   static CK_DEVICE void run(const Args& args) {
-    const int wave = arch::wave_index();
+    const int wave = arch::wave_index(), turn = Scheduler::combines ? u32(wave) % team_waves : wave;
     auto* memory = reinterpret_cast<Memory*>(arch::shared_memory());
     Memory& own = memory[wave];
     const Scheduler scheduler(args);
     if (scheduler.done()) return;
     const Work work = scheduler.work();
-    Source source(args, work, wave);
-    if constexpr (!Scheduler::is_grouped) source.prefetch(args, work);
+    Source source(args, work, turn);
+    if constexpr (!Scheduler::is_grouped) source.prefetch(args, work, turn * arch::wave_size + arch::lane_index());
     arch::wait_for_previous_kernel();
     arch::let_next_kernel_start();
 
     typename Source::LaneScales scales[policy.stages];
     CK_UNROLL
     for (int s = 0; s < policy.stages; ++s) source.fetch_next(own.ring[s], scales[s]);
-    const Epilogue epilogue(args, work, Weights::even_row(wave / fragments));
+    const Epilogue epilogue(args, with_bias_if(!Scheduler::combines, work), Weights::even_row(wave / fragments));
 
     Sums sums = {};
-    for (int k = wave * tile.k; k < work.k_end;) {
+    for (int k = turn * tile.k; k < work.k_end;) {
       // Unrolled, so that each stage's scales stay in registers of their own.
       CK_UNROLL
       for (int s = 0; s < policy.stages; ++s, k += Source::turn_k) {
@@ -77,10 +83,30 @@ class DecodePipeline {
         source.fetch_next(own.ring[s], scales[s]);
       }
     }
+    CK_UNROLL
+    for (int i = 0; i < slabs * fragments * 2; ++i)
+      sums[i / 2 / fragments][i / 2 % fragments][2 + i % 2] *= odd_row_factor<typename Tokens::T, typename B::Element>;
+    if constexpr (Scheduler::combines) weigh(sums, args, with_bias_if(turn == 0, work), scheduler.weight());
     add_up_and_store(args, work, epilogue, sums, memory, wave);
   }
 
  private:
+  static CK_DEVICE Work with_bias_if(bool condition, Work work) {
+    if (!condition) work.group = Work::no_group;
+    return work;
+  }
+
+  // Each team has a group of its own, so its bias and weight enter before the waves add up.
+  static CK_DEVICE void weigh(Sums& sums, const Args& args, const Work& work, float weight) {
+    static_assert(!Scheduler::combines || (fragments == 1 && halves == 1));
+    CK_UNROLL
+    for (int s = 0; s < slabs; ++s) {
+      const Epilogue epilogue(args, work, Weights::even_row(s));
+      CK_UNROLL
+      for (int e = 0; e < 4; ++e) sums[s][0][e] = (sums[s][0][e] + epilogue.bias_of(0, e / 2)) * weight;
+    }
+  }
+
   static CK_DEVICE void share(const typename Source::LaneScales& scales, Memory& memory) {
     const u32 lane = arch::lane_index();
     CK_UNROLL
@@ -129,26 +155,20 @@ class DecodePipeline {
     using T = typename Tokens::T;
     WeightFragment codes[slabs][chunk_steps];
     CK_UNROLL
-    for (int s = 0; s < slabs; ++s) Weights::load(codes[s], stage.weights[s % halves], s / halves, first_step);
+    for (int s = 0; s < slabs; ++s) Reader::load_codes(codes[s], stage.weights[s % halves], s / halves, first_step);
 
-    const u32 lane = arch::lane_index();
     Vector<u32, 4> tokens[fragments];
     CK_UNROLL
     for (int step = 0; step < chunk_steps; ++step) {
       CK_UNROLL
-      for (int f = 0; f < fragments && step % 2 == 0; ++f) {
-        // A tile of under eight tokens repeats them; the extra sums are never stored.
-        using Tile = typename Tokens::Tile;
-        const u32 own = Tile::offset(lane % 8 % tile.m, lane / 8 * 16);
-        tokens[f] = arch::load_matrices(token_tile +
-                                        Tile::sum(own, Tile::offset(f * fragment_tokens, (first_step + step) * 32)));
-      }
+      for (int f = 0; f < fragments && step % 2 == 0; ++f)
+        tokens[f] = Reader::template load_tokens<typename Tokens::Tile>(token_tile, f, first_step + step);
       CK_UNROLL
       for (int s = 0; s < slabs; ++s) {
         WeightFragment weights;
         CK_UNROLL
         for (int r = 0; r < 4; ++r)
-          weights[r] = decode_pair<T, typename B::Element>(codes[s][step][r], blocks[s][r % 2].zero);
+          weights[r] = decode_pair<T, typename B::Element>(codes[s][step][r], r % 2, blocks[s][r % 2].zero);
         CK_UNROLL
         for (int f = 0; f < fragments; ++f)
           arch::mma<T>(partial[s][f], weights, tokens[f][step % 2 * 2], tokens[f][step % 2 * 2 + 1]);

@@ -37,10 +37,12 @@ class ActivationEpilogue {
                          work.group * args.group_strides.bias);
   }
 
+  CK_DEVICE float bias_of(int half, int row) const { return widen(bias[half][row]); }
+
   // The outputs of the lane's first or second token. With one half, `second` is `first`.
   CK_DEVICE Values finish(const SumFragment& first, const SumFragment& second, int token) const {
     const auto biased = [&](int half, int row) {
-      return (half ? second : first)[2 * row + token] + widen(bias[half][row]);
+      return (half ? second : first)[2 * row + token] + bias_of(half, row);
     };
     const auto output = [&](int row) { return activate<Problem::activation>(biased(0, row), biased(halves - 1, row)); };
     if constexpr (rows_per_column == 2) {
@@ -53,31 +55,28 @@ class ActivationEpilogue {
   // Writes the `fragment`-th eight tokens of the tile.
   CK_DEVICE void store(const GemmArgs& args, const Work& work, int fragment, const SumFragment& first,
                        const SumFragment& second) const {
-    const int tokens = min(work.m_end - work.m, policy.tile.m);
     CK_UNROLL
-    for (int token = 0; token < 2; ++token) {
-      const int row = fragment * fragment_tokens + 2 * index_in_quad() + token;
-      if (row >= tokens || n >= work.n_end) continue;
-      write(args, work, row, finish(first, second, token));
-    }
+    for (int token = 0; token < 2; ++token)
+      write(args, work, 2 * index_in_quad(), fragment * fragment_tokens + token, finish(first, second, token));
   }
 
   // Writes the `row`-th token of the tile, from its sums for the two rows of each half, however a wave holds them.
   CK_DEVICE void store_token(const GemmArgs& args, const Work& work, int row, Vector<float, 2> first,
                              Vector<float, 2> second) const {
-    if (row >= min(work.m_end - work.m, policy.tile.m) || n >= work.n_end) return;
-    write(args, work, row, finish({first[0], 0, first[1], 0}, {second[0], 0, second[1], 0}, 0));
+    write(args, work, row, 0, finish({first[0], 0, first[1], 0}, {second[0], 0, second[1], 0}, 0));
   }
 
  private:
-  CK_DEVICE void write(const GemmArgs& args, const Work& work, int row, const Values values) const {
+  // The row comes in two parts, so that a lane's writes share the work that `lane_row` takes.
+  CK_DEVICE void write(const GemmArgs& args, const Work& work, int lane_row, int more_rows, const Values values) const {
     static_assert(is_same<OutQuant, void>, "a block of outputs spans waves, so it is quantized from shared memory");
-    Out* place = args.out.at<Out>(work.m + row, n / rows_per_column);
+    const int rows_left = n < work.n_end ? min(work.m_end - work.m, policy.tile.m) - lane_row : 0;
+    Out* place = args.out.at<Out>(work.m + lane_row, n / rows_per_column) + more_rows * args.out.row_stride;
     if constexpr (Problem::layouts.aligned_out_rows || rows_per_column == 2) {
-      view_as<Values>(place) = values;
+      arch::store_if(more_rows < rows_left, reinterpret_cast<Values*>(place), values);
     } else {
-      place[0] = values[0];
-      if (n + 1 < work.n_end) place[args.out.column_stride] = values[1];
+      arch::store_if(more_rows < rows_left, place, values[0]);
+      arch::store_if(more_rows < rows_left && n + 1 < work.n_end, place + args.out.column_stride, values[1]);
     }
   }
 

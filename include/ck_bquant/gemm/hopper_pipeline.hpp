@@ -1,8 +1,11 @@
 // The Hopper pipeline: tensor copies, wgmma, and waves that either load or multiply.
 #pragma once
 
+#include "ck_bquant/gemm/hopper/direct_loop.hpp"
+#include "ck_bquant/gemm/hopper/promoting_loop.hpp"
 #include "ck_bquant/gemm/hopper/scale_producer.hpp"
 #include "ck_bquant/gemm/hopper/tile_producer.hpp"
+#include "ck_bquant/gemm/hopper/work_queue.hpp"
 #include "ck_bquant/gemm/hopper/writers.hpp"
 
 namespace ck_bquant {
@@ -10,14 +13,19 @@ namespace ck_bquant {
 template <class Problem, Policy policy, class Scheduler, class Epilogue>
 class HopperPipeline {
   using Ring = hopper::Ring<Problem, policy>;
+  using TileProducer = hopper::TileProducer<Problem, policy>;
+  using Reader = hopper::StageReader<Problem, policy>;
   template <int width>
-  using Loop = hopper::MainLoop<Problem, policy, width>;
-  template <class AnyLoop>
+  using Loop = conditional<Ring::scaling == hopper::Scaling::partial_sums,
+                           hopper::PromotingLoop<Problem, policy, width>, hopper::DirectLoop<Problem, policy, width>>;
+  template <int width>
+  using Result = hopper::WaveResult<Reader::slabs, width / fragment_tokens, Epilogue>;
+  template <class AnyResult>
   using WriterOf =
-      conditional<(policy.split_k > 1), hopper::SplitWriter<AnyLoop, policy, Epilogue>,
-                  conditional<policy.staged_out, hopper::StagedWriter<AnyLoop, policy, Epilogue, Scheduler::is_grouped>,
-                              hopper::DirectWriter<AnyLoop, policy, Epilogue>>>;
-  using Writer = WriterOf<Loop<policy.tile.m>>;
+      conditional<(policy.split_k > 1), hopper::SplitWriter<AnyResult, policy>,
+                  conditional<policy.staged_out, hopper::StagedWriter<AnyResult, policy, Scheduler::is_grouped>,
+                              hopper::DirectWriter<AnyResult>>>;
+  using Writer = WriterOf<Result<policy.tile.m>>;
   static constexpr bool is_clustered = policy.cluster() > 1;
 
   struct Shared {
@@ -25,6 +33,7 @@ class HopperPipeline {
     u8 writer_buffer[max(Writer::buffer_bytes, 16)];
     typename Ring::Control control;
     arch::Barrier writer_barriers[policy.waves];
+    hopper::WorkQueue queue;  // for groups
   };
 
  public:
@@ -36,60 +45,80 @@ class HopperPipeline {
   static CK_DEVICE void run(const Args& args) {
     Shared& shared = view_as<Shared>(arch::shared_memory());
     const int thread = arch::thread_index(), wave = arch::wave_index();
-    if (thread < policy.stages) shared.control.init(thread);
-    if (thread < policy.waves) Writer::init(shared.writer_barriers[thread], thread);
-    arch::publish_barriers();
+    // A wave initialises one barrier at a time, however many of its lanes ask.
+    if (wave < policy.waves && arch::elect_lane()) {
+      CK_UNROLL
+      for (int first = 0; first < policy.stages; first += policy.waves) {
+        if (first + wave < policy.stages) shared.control.init(first + wave);
+      }
+      Writer::init(shared.writer_barriers[wave], wave);
+      arch::publish_barriers();
+    }
+    if (wave == tile_wave) TileProducer::prefetch(args);
+    if (Scheduler::is_grouped && wave == queue_wave && arch::elect_lane())
+      shared.queue.init(threads / arch::wave_size - 1);
     arch::sync_block();
-    if constexpr (is_clustered) arch::sync_cluster();
+    if constexpr (is_clustered) {
+      arch::arrive_in_cluster();
+      if (wave < policy.waves || policy.multicast > 1) arch::wait_for_cluster();
+    }
 
     if (wave < policy.waves) {
       if constexpr (moves_registers) arch::grow_registers<policy.multiplier_registers>();
       consume(args, shared, wave);
     } else {
       if constexpr (moves_registers) arch::shrink_registers<policy.loader_registers>();
-      constexpr int first_scale_wave = policy.waves + hopper::group_waves - hopper::scale_waves;
-      if (wave == policy.waves) {
-        hopper::TileProducer<Problem, policy, Scheduler>::run(args, shared.tiles, shared.control);
+      if (wave == tile_wave) {
+        TileProducer::run(args, scheduler_of(args, shared), shared.tiles, shared.control);
       } else if (wave >= first_scale_wave) {
-        hopper::ScaleProducer<Problem, policy, Scheduler>::run(args.gemm, shared.control,
-                                                               thread - first_scale_wave * arch::wave_size);
+        hopper::ScaleProducer<Problem, policy>::run(args.gemm, scheduler_of(args, shared), shared.control,
+                                                    thread - first_scale_wave * arch::wave_size);
+      } else if constexpr (Scheduler::is_grouped) {
+        shared.queue.template fill<Scheduler>(args.gemm);
       }
     }
   }
 
  private:
   static constexpr bool moves_registers = policy.multiplier_registers != 0;
+  static constexpr int tile_wave = policy.waves, queue_wave = tile_wave + 1, first_scale_wave = queue_wave + 1;
+  static_assert(first_scale_wave + hopper::scale_waves == threads / arch::wave_size);
+
+  static CK_DEVICE auto scheduler_of(const Args& args, Shared& shared) {
+    if constexpr (Scheduler::is_grouped) {
+      return hopper::WorkQueue::Reader(args.gemm, shared.queue);
+    } else {
+      return Scheduler(args.gemm);
+    }
+  }
 
   static CK_DEVICE void consume(const Args& args, Shared& shared, int wave) {
+    const Reader reader(shared.tiles, shared.control, wave);
     typename Ring::Cursor cursor;
     arch::wait_for_previous_kernel();
     arch::let_next_kernel_start();
-    for (Scheduler scheduler(args.gemm); !scheduler.done(); scheduler.advance()) {
+    for (auto scheduler = scheduler_of(args, shared); !scheduler.done(); scheduler.advance()) {
       const Work work = scheduler.work();
       Epilogue::prefetch(args.gemm, work);
-      // Groups seldom fill their tiles, so they get a narrower loop too. With a third the assembler serializes them.
-      constexpr int narrower = Loop<policy.tile.m>::next_narrower_width;
-      if constexpr (Scheduler::is_grouped && narrower >= 32) {
-        if (work.m_end - work.m <= narrower) {
-          compute_tile<narrower>(args, work, shared, cursor, wave);
+      // Groups seldom fill their tiles, so they get a narrower loop too.
+      if constexpr (policy.narrower_m != 0) {
+        if (work.m_end - work.m <= policy.narrower_m) {
+          compute_tile<policy.narrower_m>(args, work, shared, reader, cursor, wave);
           continue;
         }
       }
-      compute_tile<policy.tile.m>(args, work, shared, cursor, wave);
+      compute_tile<policy.tile.m>(args, work, shared, reader, cursor, wave);
     }
     Writer::finish();
   }
 
   template <int width>
-  static CK_DEVICE void compute_tile(const Args& args, const Work& work, Shared& shared, typename Ring::Cursor& cursor,
-                                     int wave) {
-    Loop<width> loop(shared.tiles, shared.control, cursor, wave);
-    hopper::WaveResult<Loop<width>, Epilogue> result{};
-    loop.accumulate(result.sums, work);
-    CK_UNROLL
-    for (int unit = 0; unit < result.units; ++unit)
-      result.epilogues[unit] = {args.gemm, work, loop.even_row(unit * result.halves)};
-    WriterOf<Loop<width>>::write(args, work, loop, result, shared.writer_buffer, shared.writer_barriers[wave], wave);
+  static CK_DEVICE void compute_tile(const Args& args, const Work& work, Shared& shared, const Reader& reader,
+                                     typename Ring::Cursor& cursor, int wave) {
+    Result<width> result{};
+    if (work.k < work.k_end) Loop<width>::accumulate(result.sums, work, reader, cursor);
+    result.prepare(args.gemm, work, [&](int slab) { return reader.first_row(slab); }, Ring::row_step);
+    WriterOf<Result<width>>::write(args, work, result, shared.writer_buffer, shared.writer_barriers[wave], wave);
   }
 };
 

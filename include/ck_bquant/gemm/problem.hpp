@@ -16,6 +16,7 @@ namespace ck_bquant {
 //   layouts     a constexpr Layouts
 //   activation  a constexpr Activation
 //   is_grouped  a constexpr bool
+//   is_swapped  a constexpr bool: the caller's weights are A, and its tokens are B
 
 // Scales and zeros are read through their strides, so their layout makes no instance of its own.
 struct Layouts {
@@ -65,6 +66,8 @@ struct Policy {
   int blocks_per_sm = 1;    // bounds the registers
   bool staged_out = false;  // out leaves through shared memory
   int loader_registers = 0, multiplier_registers = 0;  // of each thread, where the two trade them; else 0
+  int pass_tokens = 0;  // a wave holds partial sums of at most this many tokens x slabs; 0 if it needs none
+  int narrower_m = 0;   // the width of a second main loop, for tiles that have no more rows; else 0
   Product product = Product::scaled_weights;
 
   CK_HOST_DEVICE constexpr int cluster() const { return split_k * multicast; }
@@ -102,6 +105,7 @@ struct Work {
   int n, n_end;
   int k, k_end;
   int group = 0;
+  int a_shift = 0;  // for moe/slots.hpp: the rows of A lie this much further on than those of the output
 };
 
 // B as one piece of work sees it.

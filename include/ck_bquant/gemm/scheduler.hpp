@@ -10,6 +10,11 @@
 
 namespace ck_bquant {
 
+// All the waves of a block share each Work. For the other kind, see Combined in moe/slots.hpp.
+struct OneWorkAtATime {
+  static constexpr bool combines = false;
+};
+
 // Each cluster takes every n-th tile. Tiles run down a band of `raster` tiles of M before they move along N, so that
 // the band of A stays in L2 while the weights stream past.
 template <Policy policy, int width>
@@ -56,7 +61,7 @@ class PersistentScheduler {
 // One piece of work for each block, with N dealt out evenly in slabs. The grid can then be a multiple of the
 // multiprocessor count, which keeps a dependent launch from piling its blocks onto the idle ones.
 template <Policy policy, int width>
-class BalancedScheduler {
+class BalancedScheduler : public OneWorkAtATime {
  public:
   static constexpr bool is_grouped = false;
 
@@ -84,7 +89,7 @@ class BalancedScheduler {
 // Each block takes every n-th tile of the groups, in order; the rows past the last group count as one more.
 // Every wave finds its tiles in the offsets for itself, which saves a kernel that would list them.
 template <Policy policy, int width>
-class GroupedScheduler {
+class GroupedScheduler : public OneWorkAtATime {
  public:
   static constexpr bool is_grouped = true;
 
@@ -159,7 +164,7 @@ class GroupedScheduler {
   const GemmArgs& args;
   u32 index;
   int window = 0;
-  Work found;
+  Work found{};
 };
 
 }  // namespace ck_bquant

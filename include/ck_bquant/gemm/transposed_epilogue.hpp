@@ -15,12 +15,13 @@ class TransposedEpilogue {
   using Out = typename Problem::Out;
   using OutQuant = void;
   static constexpr bool is_transposed = true;
-  static constexpr int halves = 1, rows_per_column = 1;
+  static constexpr int halves = 1, rows_per_column = 1, split_k = policy.split_k;
   using Values = Vector<Out, 2>;
   static_assert(Problem::layouts.aligned_out_rows && Problem::activation == Activation::none);
 
   TransposedEpilogue() = default;
-  CK_DEVICE TransposedEpilogue(const GemmArgs&, const Work& work, int even_row) : n(work.n + even_row) {}
+  CK_DEVICE TransposedEpilogue(const Work& work, int first_row, int row_step)
+      : rows{work.n + first_row, work.n + first_row + row_step} {}
 
   static CK_DEVICE void prefetch(const GemmArgs& args, const Work& work) {
     const int column = work.m + 2 * arch::thread_index();
@@ -28,6 +29,7 @@ class TransposedEpilogue {
       arch::prefetch_to_l2(args.bias.at<const typename Problem::Bias>(0, column));
   }
 
+  // One part of a split does this, before the sums are added up.
   static CK_DEVICE void add_bias(const GemmArgs& args, const Work& work, int fragment, SumFragment& sums) {
     const int column = first_column(work, fragment);
     if (column >= work.m_end) return;
@@ -44,14 +46,14 @@ class TransposedEpilogue {
     return narrow<Out>(sums[2 * row], sums[2 * row + 1]);
   }
 
-  CK_DEVICE void store(const GemmArgs& args, const Work& work, int fragment, SumFragment sums,
+  CK_DEVICE void store(const GemmArgs& args, const Work& work, int fragment, const SumFragment& sums,
                        const SumFragment&) const {
-    if (args.bias.data) add_bias(args, work, fragment, sums);
-    const int column = first_column(work, fragment);
+    const int column = first_column(work, 0), more_columns = fragment * fragment_tokens;
     CK_UNROLL
     for (int row = 0; row < 2; ++row) {
-      if (n + row < work.n_end && column < work.m_end)
-        view_as<Values>(args.out.at<Out>(n + row, 0) + column) = finish(sums, sums, row);
+      Out* place = args.out.at<Out>(rows[row], 0) + column + more_columns;
+      const int columns_left = rows[row] < work.n_end ? work.m_end - column : 0;
+      arch::store_if(more_columns < columns_left, reinterpret_cast<Values*>(place), finish(sums, sums, row));
     }
   }
 
@@ -60,7 +62,7 @@ class TransposedEpilogue {
     return work.m + fragment * fragment_tokens + 2 * index_in_quad();
   }
 
-  int n;
+  int rows[2];
 };
 
 }  // namespace ck_bquant

@@ -56,7 +56,15 @@ struct BlockScale<true> {
 };
 
 // A code pair is two codes in a register whose other bits may hold anything:
-// four-bit codes at bits 0 and 16, eight-bit codes at bits 0 and 8.
+// eight-bit codes at bits 0 and 8, four-bit codes at bits 0 and 16. Those of an odd row of weights lie four bits
+// higher, which saves every other shift.
+
+// What the decoded values of an odd row must be multiplied by.
+template <class T, class Element>
+inline constexpr float odd_row_factor = is_same<T, bf16> && Element::bits == 4 && Element::is_integer ? 4 : 1;
+
+template <class Scale>
+inline constexpr bool fits_bf16 = !is_same<Scale, fp32> && !is_same<Scale, fp16>;
 
 // Every eight-bit format fits fp16 exactly.
 template <class Element>
@@ -74,9 +82,10 @@ CK_DEVICE u32 bytes_to_fp16_pair(u32 codes) {
   }
 }
 
-// The unscaled values of a code pair, exactly, as bf16 or fp16.
+// The unscaled values of a code pair, exactly, as bf16 or fp16. See odd_row_factor.
 template <class T, class Element>
-CK_DEVICE u32 decode_pair(u32 codes, u32 zero) {
+CK_DEVICE u32 decode_pair(u32 codes, bool is_odd_row, u32 zero) {
+  const int place = is_odd_row ? 4 : 0;
   if constexpr (Element::bits == 8) {
     const u32 pair = bytes_to_fp16_pair<Element>(codes);
     if constexpr (is_same<T, fp16>) return pair;
@@ -85,27 +94,48 @@ CK_DEVICE u32 decode_pair(u32 codes, u32 zero) {
   } else if constexpr (Element::is_integer) {
     // The mantissa of this power of two counts in ones: (base + code) - (base + zero).
     constexpr u32 base = power_of_two_pair<T>(T::mantissa_bits);
-    return add_pairs<T>(arch::mask_and_set(codes, both_halves(15), base), base + both_halves(0x8000 + zero));
+    if (is_odd_row && is_same<T, bf16>) {
+      // bf16's mantissa is a bit short for that, but its subnormals count on evenly into the first binade.
+      constexpr u32 largest_power = power_of_two_pair<T>(T::bias);
+      const u32 offset = multiply_pairs<T>(both_halves(0x8000 + (zero << place)), largest_power);
+      return arch::fma_pairs<T>(codes & both_halves(15 << place), largest_power, offset);
+    }
+    const u32 offset = power_of_two_pair<T>(T::mantissa_bits - place) + both_halves(0x8000 + (zero << place));
+    return arch::fma_pairs<T>(arch::mask_and_set(codes, both_halves(15 << place), base), power_of_two_pair<T>(-place),
+                              offset);
   } else {
     // With its fields in T's places a code reads too small by the difference of the biases, subnormals included.
     constexpr int shift = T::mantissa_bits - Element::mantissa_bits;
-    const u32 sign = codes << 12 & both_halves(0x8000);
-    const u32 small = arch::mask_and_set(codes << shift, both_halves(7 << shift), sign);
+    u32 small;
+    if constexpr (is_same<T, bf16>) {
+      // One multiplication copies the code to the sign's place and to the magnitude's. In fp16 those would overlap.
+      small = (codes & both_halves(15 << place)) * ((1 << 12 | 1 << shift) >> place) & both_halves(0x8000 | 7 << shift);
+    } else {
+      const u32 sign = codes << (12 - place) & both_halves(0x8000);
+      small = arch::mask_and_set(codes << (shift - place), both_halves(7 << shift), sign);
+    }
     return multiply_pairs<T>(small, power_of_two_pair<T>(T::bias - Element::bias));
   }
 }
 
+// A scale as decode_scaled_pair() takes it: in both halves of the register, if it fits one.
+template <class Scale>
+CK_DEVICE float spread_scale(float scale) {
+  return fits_bf16<Scale> ? bit_cast<float>(arch::permute_bytes(bit_cast<u32>(scale), 0, 0x3232)) : scale;
+}
+
 // The scaled values of a code pair, rounded once to bf16. Only bf16 has the range for any scale.
 template <class Element, class Scale>
-CK_DEVICE u32 decode_scaled_pair(u32 codes, u32 zero, float scale) {
-  if constexpr (Element::bits == 8) {
+CK_DEVICE u32 decode_scaled_pair(u32 codes, bool is_odd_row, u32 zero, float scale) {
+  if constexpr (fits_bf16<Scale>) {
+    return multiply_pairs<bf16>(decode_pair<bf16, Element>(codes, is_odd_row, zero), bit_cast<u32>(scale));
+  } else if constexpr (Element::bits == 8) {
     const auto values = arch::unpack_fp16_pair(bytes_to_fp16_pair<Element>(codes));
     return arch::pack_pair<bf16>(values[0] * scale, values[1] * scale);
   } else {
-    const u32 values = decode_pair<bf16, Element>(codes, zero);
-    const u32 head = arch::permute_bytes(bit_cast<u32>(scale), 0, 0x3232);
-    if constexpr (!is_same<Scale, fp32> && !is_same<Scale, fp16>) return multiply_pairs<bf16>(values, head);
     // Rounding the scale would put the same error into the whole block, so its tail is added back.
+    const u32 values = decode_pair<bf16, Element>(codes, is_odd_row, zero);
+    const u32 head = arch::permute_bytes(bit_cast<u32>(scale), 0, 0x3232);
     const float tail = scale - bit_cast<float>(head << 16);
     return arch::fma_pairs<bf16>(values, head, multiply_pairs<bf16>(values, arch::pack_pair<bf16>(tail, tail)));
   }
@@ -120,16 +150,16 @@ inline constexpr float fp8_factor = Element::bits == 8    ? 1
                                                           : 64;
 
 // Four codes, each at the low end of a byte, as Fp8Of<Element>.
-template <class Element>
+template <class Element, bool has_zeros>
 CK_DEVICE u32 decode_quad(u32 codes, u32 zero) {
   constexpr u32 each_byte = 0x01010101;
   if constexpr (Element::bits == 8) {
     return codes;
   } else if constexpr (Element::is_integer) {
     // e4m3's codes from 0 to 16 are evenly spaced, so the magnitude needs no table.
-    codes &= 15 * each_byte;
-    const u32 is_below_zero = (0x7f + zero) * each_byte - codes;
-    return arch::mask_and_set(is_below_zero, 0x80 * each_byte, arch::byte_distances(codes, zero * each_byte));
+    const u32 alone = codes & 15 * each_byte, magnitudes = arch::byte_distances(alone, zero * each_byte);
+    if constexpr (has_zeros) return arch::mask_and_set((0x7f + zero) * each_byte - alone, 0x80 * each_byte, magnitudes);
+    return (~(codes << 4) & 0x80 * each_byte) | magnitudes;
   } else {
     return arch::mask_and_set(codes << 2, (7 << 2) * each_byte, codes << 4 & 0x80 * each_byte);
   }

@@ -26,7 +26,7 @@ CK_DEVICE Vector<float, count> widen_words(const Words<T, count>& words) {
     } else if constexpr (is_same<T, fp16>) {
       two = arch::unpack_fp16_pair(pair);
     } else if constexpr (is_same<T, e2m1>) {
-      two = arch::unpack_fp16_pair(decode_pair<fp16, T>((pair & 15) | pair >> 4 << 16, 0));
+      two = arch::unpack_fp16_pair(decode_pair<fp16, T>((pair & 15) | pair >> 4 << 16, false, 0));
     } else {
       two = arch::unpack_fp16_pair(bytes_to_fp16_pair<T>(pair));
     }

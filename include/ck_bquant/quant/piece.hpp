@@ -54,10 +54,11 @@ struct Tile {
   }
 };
 
-// These kernels are short, so the next one may as well set itself up meanwhile.
+// These kernels are short, so the next one may set itself up even before this one's turn comes. Its own wait still
+// covers all earlier kernels, as this one cannot end before they do.
 CK_DEVICE void take_turn() {
-  arch::wait_for_previous_kernel();
   arch::let_next_kernel_start();
+  arch::wait_for_previous_kernel();
 }
 
 inline constexpr int piece_size = 8;

@@ -35,7 +35,7 @@ struct WeightTile<Element, Layout::shuffled, rows, k> : AdjacentSlabs {
     const auto words = view_as<Vector<u32, steps>>(tile + slab * Tile::row_bytes +
                                                    u32(shuffle::word_offset(first_step, arch::lane_index())));
     CK_UNROLL
-    for (int i = 0; i < steps * 4; ++i) codes[i / 4][i % 4] = words[i / 4] >> i % 4 * 4;
+    for (int i = 0; i < steps * 4; ++i) codes[i / 4][i % 4] = words[i / 4] >> i % 4 / 2 * 8;
   }
 };
 
@@ -44,6 +44,13 @@ struct PlainBytes {
   static CK_DEVICE int tile_row(int index) { return index; }
   static CK_DEVICE i64 byte(int index) { return ceil_div<u32>(index, 8 / Element::bits); }
 };
+
+// The code pair of the lane's `row` that one byte of a word of plain four-bit codes holds.
+template <class Element>
+CK_DEVICE u32 pair_in_byte(u32 word, u32 byte, int row) {
+  constexpr u32 source_of_each_half = Element::high_nibble_first ? 0x004 : 0x400;
+  return arch::permute_bytes(row ? word << 4 : word, row ? word : word >> 4, source_of_each_half + 0x101 * byte);
+}
 
 // A quad's lanes all read the same 16 bytes, which costs one broadcast, and each picks out its own pairs.
 template <class Element, int rows, int k>
@@ -62,19 +69,18 @@ struct WeightTile<Element, Layout::along_k, rows, k> : AdjacentSlabs, PlainBytes
             Tile::offset(slab * slab_rows, 0);
         const auto chunk = view_as<Vector<u32, 4>>(tile + offset);
         CK_UNROLL
-        for (int i = 0; i < 2 * steps_per_chunk; ++i) codes[step + i / 2][i % 2 * 2 + row] = pair_from(chunk, i);
+        for (int i = 0; i < 2 * steps_per_chunk; ++i) codes[step + i / 2][i % 2 * 2 + row] = pair_from(chunk, i, row);
       }
     }
   }
 
  private:
   // The lane's pair among codes 8i to 8i + 7 of the chunk.
-  static CK_DEVICE u32 pair_from(const Vector<u32, 4>& chunk, int i) {
+  static CK_DEVICE u32 pair_from(const Vector<u32, 4>& chunk, int i, int row) {
     if constexpr (Element::bits == 8) {
       return arch::permute_bytes(chunk[2 * i], chunk[2 * i + 1], 0x10 + 0x22 * index_in_quad());
     } else {
-      constexpr u32 source_of_each_half = Element::high_nibble_first ? 0x004 : 0x400;
-      return arch::permute_bytes(chunk[i], chunk[i] >> 4, source_of_each_half + 0x101 * index_in_quad());
+      return pair_in_byte<Element>(chunk[i], index_in_quad(), row);
     }
   }
 };
@@ -106,7 +112,8 @@ struct WeightTile<Element, Layout::across_k, rows, k> : PlainBytes<Element> {
     if constexpr (Element::bits == 8) {
       return arch::permute_bytes(word, 0, row ? 0x31 : 0x20);
     } else {
-      return word >> (slab % 2 * 8 + (row ^ Element::high_nibble_first) * 4);
+      const u32 both_rows = word >> slab % 2 * 8;
+      return !Element::high_nibble_first ? both_rows : row ? both_rows << 4 : both_rows >> 4;
     }
   }
 };

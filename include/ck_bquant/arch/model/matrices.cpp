@@ -150,7 +150,21 @@ void gather_b(const Wgmma& wgmma, const Descriptor& descriptor, int first_column
   }
 }
 
-u64 signature(const Wgmma& wgmma) { return (wgmma.descriptor * 521 + wgmma.columns) * 2 + wgmma.accumulate; }
+// The registers that a lane would hold of the matrix that `descriptor` names.
+Vector<u32, 4> fragment_at(const Descriptor& descriptor, int thread) {
+  const int row = thread / wave_size % waves_per_group * 16 + thread % wave_size / 4;
+  Vector<u32, 4> fragment;
+  for (int i = 0; i < 4; ++i) {
+    const u32 address = descriptor.piece_address(i / 2 * 8, row + i % 2 * 8, true);
+    check_shared_range("wgmma", address, 16, 16);
+    fragment[i] = view_as<Vector<u32, 4>>(self->block->shared + address)[thread % 4];
+  }
+  return fragment;
+}
+
+u64 signature(const Wgmma& wgmma) {
+  return ((wgmma.descriptor + 3 * wgmma.a_descriptor) * 521 + wgmma.columns) * 2 + wgmma.accumulate;
+}
 
 // A wave's 16 rows of a wgmma depend on no other wave's registers, so each wave computes its own.
 void execute_wgmmas(Wave& wave) {
@@ -166,7 +180,8 @@ void execute_wgmmas(Wave& wave) {
     for (int lane = 0; lane < wave_size; ++lane) {
       const Wgmma& own = queue(lane)[i];
       if (signature(own) != signature(first)) fail("the lanes of a wave disagree on a wgmma's operands");
-      gather_a(own.a_type, own.a, lane, a);
+      const auto rows = own.a_descriptor ? fragment_at(Descriptor(own.a_descriptor), wave.lanes[lane].thread) : own.a;
+      gather_a(own.a_type, rows, lane, a);
       sums[lane] = own.d;
       if (!own.accumulate) std::memset(own.d, 0, own.columns / 8 * sizeof(*own.d));
     }

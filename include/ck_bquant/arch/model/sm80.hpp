@@ -54,11 +54,17 @@ inline int count_up(int* counter) { return (*counter)++; }
 
 void wait_for_previous_kernel();
 inline void let_next_kernel_start() {}
+inline void drop_stale_reads() {}
 inline void prefetch_to_l2(const void*) {}
 void prefetch_range_to_l2(const void* address, int bytes);
 
 template <class T>
 void pin(T&) {}
+
+template <class T>
+void store_if(bool condition, T* place, T value) {
+  if (condition) *place = value;
+}
 
 void copy_async(void* shared, const void* global, bool valid);
 void commit_copies();

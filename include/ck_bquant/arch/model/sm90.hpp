@@ -14,6 +14,7 @@ struct Wgmma {
   u64 descriptor;
   Vector<float, 4>* d;
   Vector<u32, 4> a;
+  u64 a_descriptor;  // in place of `a`, if not 0
 };
 
 void start_wgmma(const Wgmma& instruction);
@@ -29,7 +30,8 @@ struct alignas(64) TensorMap {
 };
 
 int cluster_rank();
-void sync_cluster();
+void arrive_in_cluster();
+void wait_for_cluster();
 void sync_group(int id, int threads);
 bool elect_lane();
 
@@ -80,11 +82,18 @@ void wait_for_wgmmas() {
   model::wait_for_wgmmas(pending_groups);
 }
 
-template <class A, class B, int columns, bool transpose_b>
-void wgmma(Vector<float, 4>* d, const Vector<u32, 4>& a, u64 b, bool accumulate) {
+template <class A, class B, int columns, bool transpose_b, class Rows>
+void wgmma(Vector<float, 4>* d, const Rows& a, u64 b, bool accumulate) {
   static_assert(A::bits == 16 ? is_same<A, B> : B::bits == 8 && !transpose_b);
-  static_assert(columns == 8 || (columns % 16 == 0 && columns <= 256));
-  model::start_wgmma({model::operand_of<A>, model::operand_of<B>, columns, transpose_b, accumulate, b, d, a});
+  static_assert(columns % (columns <= 128 ? 8 : 16) == 0 && columns <= 256);
+  model::Wgmma instruction{model::operand_of<A>, model::operand_of<B>, columns, transpose_b, accumulate, b, d, {}, 0};
+  if constexpr (is_same<Rows, u64>) {
+    static_assert(A::bits == 8);
+    instruction.a_descriptor = a;
+  } else {
+    instruction.a = a;
+  }
+  model::start_wgmma(instruction);
 }
 
 }  // namespace ck_bquant::arch

@@ -8,7 +8,8 @@
 
 namespace ck_bquant::decode {
 
-template <class Problem, Policy policy>
+// `team_waves` share the work, and `wave` and `thread` count among those.
+template <class Problem, Policy policy, int team_waves>
 class Source {
   static constexpr TileShape tile = policy.tile;
   using B = typename Problem::B;
@@ -17,7 +18,7 @@ class Source {
   static constexpr int halves = halves_of(Problem::activation), half_rows = tile.n / halves;
   static constexpr int scale_k = B::scale_run(TokenTraits<typename Problem::A>::scale_run(tile.k));
   static constexpr int scale_runs = tile.k / scale_k;
-  static constexpr int turn_k = policy.waves * tile.k;
+  static constexpr int turn_k = team_waves * tile.k;
   static constexpr int rows_per_lane = ceil_div(tile.n, arch::wave_size);
   using Weights = WeightTile<typename B::Element, Problem::layouts.b, half_rows, tile.k>;
   using Tokens = decode::Tokens<typename Problem::A, tile.m, tile.k, scale_k>;
@@ -57,10 +58,10 @@ class Source {
   }
 
   // Asks L2 for the block's first weights and scales.
-  CK_DEVICE void prefetch(const GemmArgs& args, const Work& work) const {
-    const int bytes = int(Weights::byte(min(args.prefetch_k, args.k))) / 16 * 16;
-    const int row = u32(arch::thread_index()) / halves;
-    const ByteMatrix matrix = weight_matrix(args, work, u32(arch::thread_index()) % halves);
+  CK_DEVICE void prefetch(const GemmArgs& args, const Work& work, u32 thread) const {
+    const int bytes = int(Weights::byte(min(args.prefetch_k, work.k_end))) / 16 * 16;
+    const int row = thread / halves;
+    const ByteMatrix matrix = weight_matrix(args, work, thread % halves);
     if (row < matrix.rows && bytes > 0) arch::prefetch_range_to_l2(matrix.first + row * matrix.pitch, bytes);
     row_stream.prefetch(args.prefetch_k);
   }
@@ -70,10 +71,10 @@ class Source {
       CK_UNROLL
       for (int half = 0; half < halves; ++half) {
         weights[half].copy_async(stage.weights[half]);
-        weights[half].slide(policy.waves);
+        weights[half].slide(team_waves);
       }
       tokens.copy_async(stage.tokens);
-      tokens.slide(policy.waves);
+      tokens.slide(team_waves);
       row_stream.load(scales.rows);
       token_stream.load(scales.tokens);
       k_left -= turn_k;
@@ -89,7 +90,7 @@ class Source {
   }
   static CK_DEVICE ByteMatrix token_matrix(const GemmArgs& args, const Work& work) {
     constexpr i64 item = sizeof(typename Tokens::Stored);
-    const auto* first = args.a.at<const typename Tokens::Stored>(work.m, 0);
+    const auto* first = args.a.at<const typename Tokens::Stored>(work.m + work.a_shift, 0);
     return {reinterpret_cast<const u8*>(first), args.a.row_stride * item, work.m_end - work.m, args.k * item};
   }
 

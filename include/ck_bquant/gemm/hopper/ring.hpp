@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_bquant/arch/hopper.hpp"
+#include "ck_bquant/gemm/hopper/scale_terms.hpp"
 #include "ck_bquant/gemm/problem.hpp"
 #include "ck_bquant/tile/weight_tile.hpp"
 
@@ -11,8 +12,8 @@ inline constexpr int group_waves = 4;  // that issue a wgmma together
 inline constexpr int group_threads = group_waves * arch::wave_size;
 inline constexpr int scale_waves = 2;
 
-// The FP8 instruction keeps about 13 bits of a sum, so sums move to fp32 at least this often.
-inline constexpr int longest_fp8_run = 128;
+// Partial sums move to fp32 at least this often, as the FP8 instruction keeps only about 13 bits of a sum.
+inline constexpr int longest_run = 128;
 
 // ck_bquant/gpu/instance.py builds this struct. A map's box is one panel of its SharedTile.
 struct Args {
@@ -20,13 +21,30 @@ struct Args {
   GemmArgs gemm;
 };
 
+// A place in the endless sequence that goes round a ring.
+template <int slots>
+struct Cursor {
+  u32 slot = 0, parity = 0;
+
+  CK_DEVICE void advance() {
+    if (++slot == slots) slot = 0, parity ^= 1;
+  }
+};
+
+// Where B's scales enter the product.
+enum class Scaling {
+  partial_sums,  // after each run of K, which is exact
+  weights,       // cheaper for a wide tile, and needs no second set of sums; only bf16 has the range for it
+  final_sums,    // the block spans K
+};
+
 // What the consumers multiply each run's sums by, when A is FP8.
 enum class TokenScaling {
-  none,       // A has no scales
-  with_rows,  // a token's scale times a row's
-  alone,      // B has one scale for each band of rows, which the producer has put into the tokens' scales
-  in_bands,   // A has one scale for each band of tokens, so a lane's products with its rows' scales are few
-  at_the_end  // a token has one scale for all of K, so runs need only the rows'
+  none,        // A has no scales
+  by_product,  // a token's scale times a row's; see scale_terms.hpp
+  alone,       // B has one scale for each band of rows, which the producer has put into the tokens' scales
+  in_bands,    // A has one scale for each band of tokens, so a lane's products with its rows' scales are few
+  at_the_end   // a token has one scale for all of K, so runs need only the rows'
 };
 
 template <class Problem, Policy policy>
@@ -44,9 +62,14 @@ struct Ring {
                                 SharedTile<tile.m, tile.k * sizeof(Token)>>;
   using Weights = WeightTile<typename B::Element, Problem::layouts.b, half_rows, tile.k>;
 
-  static constexpr int scale_k =
-      B::scale_run(TokenTraits<A>::scale_run(is_fp8 ? min(tile.k, longest_fp8_run) : tile.k));
+  static constexpr int scale_k = B::scale_run(TokenTraits<A>::scale_run(is_fp8 ? min(tile.k, longest_run) : tile.k));
   static constexpr int scale_runs = tile.k / scale_k;
+
+  static constexpr Scaling scaling = policy.pass_tokens         ? Scaling::partial_sums
+                                     : B::block.k == whole_axis ? Scaling::final_sums
+                                                                : Scaling::weights;
+  static_assert(scaling == Scaling::partial_sums || !is_fp8);
+  static_assert(scaling != Scaling::weights || is_same<Token, bf16>);
 
   static constexpr int band_rows = gcd(gcd(half_rows, 128), B::block.n);
   static constexpr TokenScaling token_scaling = [] {
@@ -58,7 +81,7 @@ struct Ring {
     } else if (A::block.k == whole_axis) {
       return TokenScaling::at_the_end;
     } else {
-      return band_rows >= 64 && !B::has_zeros ? TokenScaling::alone : TokenScaling::with_rows;
+      return band_rows >= 64 && !B::has_zeros ? TokenScaling::alone : TokenScaling::by_product;
     }
   }();
   static constexpr int band_tokens = [] {
@@ -66,15 +89,22 @@ struct Ring {
     return 1;
   }();
   static constexpr bool has_bands = token_scaling == TokenScaling::alone;
-  static constexpr int scaled_rows = has_bands ? 0 : tile.n;
-  static constexpr int bands = has_bands ? tile.n / band_rows : is_fp8;
+  static constexpr bool has_terms = token_scaling == TokenScaling::by_product;
+  static constexpr int scaled_rows = has_bands || (has_terms && !B::has_zeros) ? 0 : tile.n;
+  static constexpr int bands = has_bands ? tile.n / band_rows : is_fp8 && !has_terms;
+
+  // wgmma can read FP8 rows of B where they lie, but then gives a lane two that are not neighbours. Only the epilogue
+  // of swapped operands takes those.
+  static constexpr bool weights_stay_shared =
+      Problem::is_swapped && Problem::layouts.b == Layout::along_k && !has_terms;
+  static constexpr int row_step = weights_stay_shared ? slab_rows / 2 : 1;
 
   // One run of K. Rows count through the first half of B and then the second.
   struct Scales {
     using Row = BlockScale<B::has_zeros>;
     static constexpr int row_bytes = scaled_rows * sizeof(Row);
     static constexpr int padded_tokens = max(tile.m / band_tokens, 16);
-    alignas(16) u8 bytes[row_bytes + bands * padded_tokens * sizeof(float)];
+    alignas(16) u8 bytes[max<int>(row_bytes + bands * padded_tokens * sizeof(float), 16)];
 
     CK_DEVICE Row& row(u32 index) { return reinterpret_cast<Row*>(bytes)[index]; }
     CK_DEVICE Vector<Row, 2> row_pair(u32 even_row) { return view_as<Vector<Row, 2>>(&row(even_row)); }
@@ -90,44 +120,47 @@ struct Ring {
     }
   };
 
-  // A place in the endless sequence of stages.
-  struct Cursor {
-    u32 slot = 0, parity = 0;
+  using Cursor = hopper::Cursor<policy.stages>;
 
-    CK_DEVICE void advance() {
-      if (++slot == policy.stages) slot = 0, parity ^= 1;
-    }
+  // A stage's tiles come first: their swizzle follows address bits, so they start on 1024 bytes.
+  struct StageTiles {
+    u8 tokens[TokenTile::bytes];
+    u8 weights[halves][Weights::Tile::bytes];
   };
-
-  // The tiles come first: their swizzle follows address bits, so they start on 1024 bytes.
-  struct Tiles {
-    u8 tokens[policy.stages][TokenTile::bytes];
-    u8 weights[policy.stages][halves][Weights::Tile::bytes];
-  };
+  using Tiles = StageTiles[policy.stages];
   static_assert(TokenTile::bytes % 1024 == 0 && Weights::Tile::bytes % 1024 == 0);
 
-  struct Control {
-    Scales scales[policy.stages][scale_runs];
-    arch::Barrier full[policy.stages], empty[policy.stages];
+  // The rest of a stage lies together too, so that a main loop works out two addresses for each.
+  struct Terms {
+    ScaleTerms token_terms[scale_runs][tile.m], row_terms[scale_runs][tile.n];
+  };
+  struct NoTerms {};
+  struct StageControl : conditional<has_terms, Terms, NoTerms> {
+    Scales scales[scale_runs];
+    arch::Barrier full, empty;
+  };
 
+  struct Control {
+    StageControl stages[policy.stages];
+
+    CK_DEVICE StageControl& operator[](u32 slot) { return stages[slot]; }
+
+    // Every lane arrives for itself. That costs no more than one for each wave, and race checkers can follow it.
     CK_DEVICE void init(int slot) {
-      full[slot].init(1 + scale_waves);
+      stages[slot].full.init(1 + scale_waves * arch::wave_size);
       // A multicast overwrites the slot in every block, so each block waits for the consumers of all.
-      empty[slot].init(policy.waves * policy.multicast);
+      stages[slot].empty.init(policy.waves * (arch::wave_size + policy.multicast - 1));
     }
-    CK_DEVICE void wait_until_full(Cursor at) { full[at.slot].wait(at.parity); }
-    CK_DEVICE void wait_until_empty(Cursor at) { empty[at.slot].wait(at.parity ^ 1); }
+    CK_DEVICE void wait_until_full(Cursor at) { stages[at.slot].full.wait(at.parity); }
+    CK_DEVICE void wait_until_empty(Cursor at) { stages[at.slot].empty.wait(at.parity ^ 1); }
 
     // Each consumer wave calls this once it has finished with a stage.
     // It takes a condition because a branch between wgmmas can make the assembler serialize them.
     CK_DEVICE void release(u32 slot, bool condition = true) {
-      arch::sync_wave();
-      condition &= arch::lane_index() < policy.multicast;
-      if constexpr (policy.multicast == 1) {
-        empty[slot].arrive_if(condition);
-      } else {
-        empty[slot].arrive_at_peer_if(condition, arch::lane_index() % policy.multicast);
-      }
+      static_assert(policy.multicast <= 2);
+      stages[slot].empty.arrive_if(condition);
+      if constexpr (policy.multicast == 2)
+        stages[slot].empty.arrive_at_peer_if(condition && arch::lane_index() == 0, arch::cluster_rank() ^ 1);
     }
   };
 };

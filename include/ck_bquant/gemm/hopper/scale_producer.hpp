@@ -9,7 +9,7 @@
 
 namespace ck_bquant::hopper {
 
-template <class Problem, Policy policy, class Scheduler>
+template <class Problem, Policy policy>
 class ScaleProducer {
   using Ring = hopper::Ring<Problem, policy>;
   using B = typename Problem::B;
@@ -34,9 +34,10 @@ class ScaleProducer {
   using TokenStream = ScaleStream<A, tokens, batch * Ring::scale_runs, Ring::scale_k>;
 
  public:
-  static CK_DEVICE void run(const GemmArgs& args, typename Ring::Control& control, u32 thread) {
+  template <class Scheduler>
+  static CK_DEVICE void run(const GemmArgs& args, Scheduler scheduler, typename Ring::Control& control, u32 thread) {
     typename Ring::Cursor cursor;
-    for (Scheduler scheduler(args); !scheduler.done(); scheduler.advance()) {
+    for (; !scheduler.done(); scheduler.advance()) {
       const Work work = scheduler.work();
       RowStream row_stream([&](int r) {
         const u32 first = r * (Ring::has_bands ? Ring::band_rows : threads);
@@ -48,7 +49,11 @@ class ScaleProducer {
                               {int(work.m + (t * threads + thread) % token_scales_per_run * Ring::band_tokens), work.k},
                               {work.m_end, work.k_end});
       });
-      if constexpr (!Scheduler::is_grouped) row_stream.prefetch(args.prefetch_k);
+      if constexpr (Problem::is_swapped) {
+        token_stream.prefetch(args.prefetch_k);
+      } else if constexpr (!Scheduler::is_grouped) {
+        row_stream.prefetch(args.prefetch_k);
+      }
       arch::wait_for_previous_kernel();
 
       for (int k = work.k; k < work.k_end;) {
@@ -62,33 +67,44 @@ class ScaleProducer {
           control.wait_until_empty(cursor);
           CK_UNROLL
           for (int run = 0; run < Ring::scale_runs; ++run) {
-            publish(control.scales[cursor.slot][run], row_scales, token_scales, s * Ring::scale_runs + run, thread);
+            const auto row_scale = [&](int r) { return row_scales.at(s * Ring::scale_runs + run, r); };
+            const auto token_scale = [&](int t) { return token_scales.at(s * Ring::scale_runs + run, t).scale; };
+            publish(control[cursor.slot], run, row_scale, token_scale, thread);
           }
-          arch::sync_wave();
-          control.full[cursor.slot].arrive_if(arch::lane_index() == 0);
+          if constexpr (Ring::has_terms) arch::publish_to_copy_engine();
+          control[cursor.slot].full.arrive_if(true);
         }
       }
     }
   }
 
  private:
-  static CK_DEVICE void publish(typename Ring::Scales& scales, const typename RowStream::Batch& row_scales,
-                                const typename TokenStream::Batch& token_scales, int run, u32 thread) {
+  template <class RowScale, class TokenScale>
+  static CK_DEVICE void publish(typename Ring::StageControl& stage, int run, RowScale stored_row_scale,
+                                TokenScale token_scale, u32 thread) {
+    typename Ring::Scales& scales = stage.scales[run];
     const auto row_scale = [&](int r) {
-      auto block = row_scales.at(run, r);
+      auto block = stored_row_scale(r);
       if constexpr (Ring::is_fp8) block.scale *= fp8_factor<typename B::Element>;
+      if constexpr (Ring::scaling == Scaling::weights) block.scale = spread_scale<typename B::Scale>(block.scale);
       return block;
     };
     CK_UNROLL
-    for (int r = 0; r < rows && !Ring::has_bands; ++r) scales.row(r * threads + thread) = row_scale(r);
+    for (int r = 0; r < rows; ++r) {
+      const u32 row = r * threads + thread;
+      if constexpr (Ring::scaled_rows > 0) scales.row(row) = row_scale(r);
+      if constexpr (Ring::has_terms)
+        stage.row_terms[run][row] = SplitScale(row_scale(r).scale, fits_bf16<typename B::Scale>).of_row();
+    }
     CK_UNROLL
     for (int t = 0; t < tokens; ++t) {
-      if (token_scales_per_run % threads != 0 && t * threads + thread >= token_scales_per_run) break;
+      const u32 token = t * threads + thread % threads;
+      if (token_scales_per_run % threads != 0 && token >= token_scales_per_run) break;
+      if constexpr (Ring::has_terms)
+        stage.token_terms[run][token] = SplitScale(token_scale(t), fits_bf16<typename A::Scale>).of_token();
       CK_UNROLL
-      for (int band = 0; band < Ring::bands; ++band) {
-        scales.token(band, t * threads + thread % threads) =
-            token_scales.at(run, t).scale * (Ring::has_bands ? row_scale(band).scale : 1);
-      }
+      for (int band = 0; band < Ring::bands; ++band)
+        scales.token(band, token) = token_scale(t) * (Ring::has_bands ? row_scale(band).scale : 1);
     }
   }
 };

@@ -5,7 +5,7 @@
 
 namespace ck_bquant::hopper {
 
-template <class Problem, Policy policy, class Scheduler>
+template <class Problem, Policy policy>
 class TileProducer {
   using Ring = hopper::Ring<Problem, policy>;
   using Weights = typename Ring::Weights;
@@ -13,34 +13,44 @@ class TileProducer {
   using TokenTile = typename Ring::TokenTile;
 
  public:
-  static CK_DEVICE void run(const Args& args, typename Ring::Tiles& tiles, typename Ring::Control& control) {
+  static CK_DEVICE void prefetch(const Args& args) {
     arch::prefetch_map(args.a_map);
     arch::prefetch_map(args.b_map);
-    Scheduler scheduler(args.gemm);
+    if constexpr (policy.staged_out && is_same<typename Problem::OutQuant, void>) arch::prefetch_map(args.out_map);
+  }
+
+  template <class Scheduler>
+  static CK_DEVICE void run(const Args& args, Scheduler scheduler, typename Ring::Tiles& tiles,
+                            typename Ring::Control& control) {
     if (!Scheduler::is_grouped && arch::elect_lane()) {
       const Work work = scheduler.work();
       for (int k = work.k; k < work.k_end && k - work.k < args.gemm.prefetch_k; k += policy.tile.k) {
-        for_each_weight_box(args.gemm, work, k, [&](u32, int x, int y) { arch::prefetch_box(args.b_map, x, y); });
+        if constexpr (Problem::is_swapped) {
+          for_each_token_box(work, k, [&](u32, int x, int y) { arch::prefetch_box(args.a_map, x, y); });
+        } else {
+          for_each_weight_box(args.gemm, work, k, [&](u32, int x, int y) { arch::prefetch_box(args.b_map, x, y); });
+        }
       }
     }
-    arch::wait_for_previous_kernel();
 
     typename Ring::Cursor cursor;
     for (; !scheduler.done(); scheduler.advance()) {
-      const Work work = scheduler.work();
+      Work work = scheduler.work();
+      // The scheduler's divisions can be done while the previous kernel runs.
+      arch::pin(work.m), arch::pin(work.n), arch::pin(work.k), arch::pin(work.k_end);
+      arch::wait_for_previous_kernel();
+      CK_UNROLL_BY(1)
       for (int k = work.k; k < work.k_end; k += policy.tile.k, cursor.advance()) {
         control.wait_until_empty(cursor);
         if (!arch::elect_lane()) continue;
-        arch::Barrier& full = control.full[cursor.slot];
+        arch::Barrier& full = control[cursor.slot].full;
         full.arrive_expecting(Ring::halves * WeightTile::bytes + TokenTile::bytes);
         for_each_weight_box(args.gemm, work, k, [&](u32 offset, int x, int y) {
-          load<1>(tiles.weights[cursor.slot][0] + offset, args.b_map, x, y, work.group, full);
+          load<1>(tiles[cursor.slot].weights[0] + offset, args.b_map, x, y, work.group, full);
         });
-        const int x = Ring::tokens_across_k ? work.m : k, y = Ring::tokens_across_k ? k : work.m;
-        for_each_box<TokenTile, sizeof(typename Ring::Token), policy.multicast>(
-            x, y, [&](u32 offset, int box_x, int box_y) {
-              load<policy.multicast>(tiles.tokens[cursor.slot] + offset, args.a_map, box_x, box_y, 0, full);
-            });
+        for_each_token_box(work, k, [&](u32 offset, int x, int y) {
+          load<policy.multicast>(tiles[cursor.slot].tokens + offset, args.a_map, x, y, 0, full);
+        });
       }
     }
 
@@ -49,6 +59,12 @@ class TileProducer {
   }
 
  private:
+  template <class Visit>
+  static CK_DEVICE void for_each_token_box(const Work& work, int k, Visit visit) {
+    const int x = Ring::tokens_across_k ? work.m : k, y = Ring::tokens_across_k ? k : work.m;
+    for_each_box<TokenTile, sizeof(typename Ring::Token), policy.multicast>(x, y, visit);
+  }
+
   template <class Visit>
   static CK_DEVICE void for_each_weight_box(const GemmArgs& args, const Work& work, int k, Visit visit) {
     constexpr bool across_k = Problem::layouts.b == Layout::across_k;

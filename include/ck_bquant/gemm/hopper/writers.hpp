@@ -3,42 +3,61 @@
 // Each asks for `buffer_bytes` of shared memory, and may use one barrier for each wave.
 #pragma once
 
-#include "ck_bquant/gemm/hopper/main_loop.hpp"
+#include "ck_bquant/gemm/hopper/ring.hpp"
 
 namespace ck_bquant::hopper {
 
 // A wave's finished sums. An item is a fragment of a slab, together with its twin in the other half, if any.
-template <class Loop, class Epilogue>
+template <int slabs, int fragment_count, class EpilogueType>
 struct WaveResult {
-  static constexpr int halves = Epilogue::halves;
-  static constexpr int units = Loop::slabs / halves;
-  static constexpr int items = units * Loop::fragments;
+  using Epilogue = EpilogueType;
+  static constexpr int fragments = fragment_count, halves = Epilogue::halves;
+  static constexpr int units = slabs / halves, items = units * fragments;
 
-  typename Loop::Sums sums;
+  SumFragment sums[slabs][fragments];
   Epilogue epilogues[units];
+  u32 first_rows[units], row_step;
 
-  CK_DEVICE SumFragment& at(int item, int half) {
-    return sums[item / Loop::fragments * halves + half][item % Loop::fragments];
+  template <class FirstRow>
+  CK_DEVICE void prepare(const GemmArgs& args, const Work& work, FirstRow first_row_of_slab, int step) {
+    row_step = step;
+    CK_UNROLL
+    for (int unit = 0; unit < units; ++unit) {
+      first_rows[unit] = first_row_of_slab(unit * halves);
+      if constexpr (Epilogue::is_transposed) {
+        epilogues[unit] = {work, int(first_rows[unit]), step};
+      } else {
+        epilogues[unit] = {args, work, int(first_rows[unit])};
+      }
+    }
+    if constexpr (Epilogue::is_transposed) {
+      if (!args.bias.data || u32(arch::block_index()) % Epilogue::split_k != 0) return;
+      CK_UNROLL
+      for (int item = 0; item < items; ++item) {
+        Epilogue::add_bias(args, work, item % fragments, at(item, 0));
+        if (item % 4 == 3) arch::sync_wave();  // or all the loads would go first, and spill
+      }
+    }
   }
+
+  CK_DEVICE SumFragment& at(int item, int half) { return sums[item / fragments * halves + half][item % fragments]; }
   CK_DEVICE auto finish(int item, int token) {
-    return epilogues[item / Loop::fragments].finish(at(item, 0), at(item, halves - 1), token);
+    return epilogues[item / fragments].finish(at(item, 0), at(item, halves - 1), token);
   }
   CK_DEVICE void store(const GemmArgs& args, const Work& work, int item) {
-    epilogues[item / Loop::fragments].store(args, work, item % Loop::fragments, at(item, 0), at(item, halves - 1));
+    epilogues[item / fragments].store(args, work, item % fragments, at(item, 0), at(item, halves - 1));
   }
 };
 
 // Straight from registers: any output strides and dtype.
-template <class Loop, Policy policy, class Epilogue>
+template <class Result>
 struct DirectWriter {
-  using Result = WaveResult<Loop, Epilogue>;
   static constexpr int buffer_bytes = 0;
 
   static CK_DEVICE void init(arch::Barrier&, int) {}
   static CK_DEVICE void finish() {}
 
-  static CK_DEVICE void write(const Args& args, const Work& work, const Loop&, Result& result, u8*, arch::Barrier&,
-                              int) {
+  static CK_DEVICE void write(const Args& args, const Work& work, Result& result, u8*, arch::Barrier&, int) {
     CK_UNROLL
     for (int item = 0; item < Result::items; ++item) result.store(args.gemm, work, item);
   }
@@ -46,9 +65,9 @@ struct DirectWriter {
 
 // Through shared memory, to 16-bit or quantized rows. Tensor copies take the tile, and run on while the next is summed.
 // Threads copy rows that are quantized on the way, or whose box would reach into the next group's.
-template <class Loop, Policy policy, class Epilogue, bool is_grouped>
+template <class Result, Policy policy, bool is_grouped>
 class StagedWriter {
-  using Result = WaveResult<Loop, Epilogue>;
+  using Epilogue = typename Result::Epilogue;
   using Out = typename Epilogue::Out;
   using OutQuant = typename Epilogue::OutQuant;
   static constexpr bool quantizes = !is_same<OutQuant, void>;
@@ -72,22 +91,13 @@ class StagedWriter {
   static CK_DEVICE void init(arch::Barrier&, int) {}
   static CK_DEVICE void finish() { arch::wait_for_box_stores(); }
 
-  static CK_DEVICE void write(const Args& args, const Work& work, const Loop& loop, Result& result, u8* buffer,
-                              arch::Barrier&, int wave) {
+  static CK_DEVICE void write(const Args& args, const Work& work, Result& result, u8* buffer, arch::Barrier&,
+                              int wave) {
     const int team = wave / team_waves;
     u8* tile = buffer + team * Tile::bytes;
-    if constexpr (Epilogue::is_transposed) {
-      if (args.gemm.bias.data) {
-        CK_UNROLL
-        for (int item = 0; item < Result::items; ++item) {
-          Epilogue::add_bias(args.gemm, work, item % Loop::fragments, result.at(item, 0));
-          if (item % 4 == 3) arch::sync_wave();  // or all the loads would go first, and spill
-        }
-      }
-    }
     arch::wait_for_box_stores();
     arch::sync_group(1 + team, team_threads);
-    fill(tile, loop, result);
+    fill(tile, result);
     arch::publish_to_copy_engine();
     arch::sync_group(1 + team, team_threads);
 
@@ -109,21 +119,21 @@ class StagedWriter {
   }
 
  private:
-  static CK_DEVICE void fill(u8* tile, const Loop& loop, Result& result) {
+  static CK_DEVICE void fill(u8* tile, Result& result) {
     CK_UNROLL
     for (int i = 0; i < Result::units * 2; ++i) {
       const int unit = i / 2, which = i % 2;
-      const u32 column = u32(loop.even_row(unit * Result::halves)) / Epilogue::rows_per_column % team_columns;
+      const u32 column = result.first_rows[unit] / Epilogue::rows_per_column % team_columns;
       const u32 token = 2 * index_in_quad();
-      u32 own = Epilogue::is_transposed ? Tile::offset(column + which, token * sizeof(Out))
+      u32 own = Epilogue::is_transposed ? Tile::offset(column + which * result.row_step, token * sizeof(Out))
                                         : Tile::offset(token + which, column * sizeof(Out));
       arch::pin(own);  // or every address below would wait out the main loop in a register
       CK_UNROLL
-      for (int f = 0; f < Loop::fragments; ++f) {
+      for (int f = 0; f < Result::fragments; ++f) {
         const u32 first = f * fragment_tokens;
         const u32 step = Epilogue::is_transposed ? Tile::offset(0, first * sizeof(Out)) : Tile::offset(first, 0);
         view_as<typename Epilogue::Values>(tile + Tile::sum(own, step)) =
-            result.finish(unit * Loop::fragments + f, which);
+            result.finish(unit * Result::fragments + f, which);
       }
     }
   }
@@ -162,9 +172,8 @@ class StagedWriter {
 
 // Split-K within a cluster. Every item has one owner; the other blocks send it their fp32 sums, and it adds them in a
 // fixed order. A cluster computes a single tile, so the buffer is used once.
-template <class Loop, Policy policy, class Epilogue>
+template <class Result, Policy policy>
 class SplitWriter {
-  using Result = WaveResult<Loop, Epilogue>;
   static constexpr u32 parts = policy.split_k;
   using Letters = SumFragment[parts - 1][Result::halves][arch::wave_size];
   using Inbox = Letters[ceil_div<int>(Result::items, parts)];
@@ -178,8 +187,8 @@ class SplitWriter {
   }
   static CK_DEVICE void finish() {}
 
-  static CK_DEVICE void write(const Args& args, const Work& work, const Loop&, Result& result, u8* buffer,
-                              arch::Barrier& received, int wave) {
+  static CK_DEVICE void write(const Args& args, const Work& work, Result& result, u8* buffer, arch::Barrier& received,
+                              int wave) {
     Inbox& inbox = reinterpret_cast<Inbox*>(buffer)[wave];
     const u32 lane = arch::lane_index(), mine = first_owned(wave);
     CK_UNROLL

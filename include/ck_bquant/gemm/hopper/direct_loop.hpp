@@ -1,0 +1,89 @@
+// The Hopper pipeline's main loop where wgmma adds straight into the final sums.
+//
+// While the tensor cores run, a wave issues only about one other instruction in three cycles, so decoding takes
+// nearly as long as multiplying. The two therefore alternate step by step, and codes are loaded a few steps ahead.
+#pragma once
+
+#include "ck_bquant/gemm/hopper/stage_reader.hpp"
+
+namespace ck_bquant::hopper {
+
+// Sums the first `width` tokens of a tile.
+template <class Problem, Policy policy, int width>
+class DirectLoop {
+  using Ring = hopper::Ring<Problem, policy>;
+  using Reader = StageReader<Problem, policy>;
+  using Token = typename Ring::Token;
+  static constexpr int slabs = Reader::slabs, step = Reader::step, steps = policy.tile.k / step;
+  static constexpr int fetched_steps = Problem::layouts.b == Layout::shuffled || slabs == 1 ? 4 : 2;
+  using Codes = typename Reader::template Codes<fetched_steps>;
+  // One step of the widest tiles lasts long enough to decode the next. With fewer steps to a stage or to a fetch, the
+  // assembler cannot keep the registers of three apart, and serializes them.
+  static constexpr int steps_in_flight = slabs * width < 256 && steps >= 8 && fetched_steps == 4 ? 2 : 1;
+
+ public:
+  using Sums = SumFragment[slabs][width / fragment_tokens];
+
+  // `sums` starts at zero, and the work is not empty.
+  static CK_DEVICE void accumulate(Sums& sums, const Work& work, const Reader& reader, typename Ring::Cursor& cursor) {
+    Codes codes[slabs], next[slabs];
+    const auto fetch = [&](u32 slot, int first_step) {
+      CK_UNROLL
+      for (int s = 0; s < slabs; ++s) next[s] = reader.template fetch<fetched_steps>(slot, s, first_step * step);
+    };
+    reader.control.wait_until_full(cursor);
+    fetch(cursor.slot, 0);
+
+    u32 previous_slot = cursor.slot;
+    // Without this empty group, the assembler takes the zeroing of one loop's sums for a part of another's wgmmas.
+    arch::pin_all(sums);
+    arch::begin_wgmmas();
+    arch::commit_wgmmas();
+    arch::wait_for_wgmmas<0>();
+    CK_UNROLL_BY(1)
+    for (int k = work.k; k < work.k_end; k += policy.tile.k) {
+      const u32 slot = cursor.slot;
+      CK_UNROLL
+      for (int i = 0; i < steps; ++i) {
+        CK_UNROLL
+        for (int s = 0; s < slabs && i % fetched_steps == 0; ++s) codes[s] = next[s];
+        multiply(sums, codes, i % fetched_steps, reader.token_descriptor(slot, 0, i * step));
+        if (i % fetched_steps == fetched_steps / 2 - 1) {
+          const int first_step = (i / fetched_steps + 1) * fetched_steps % steps;
+          fetch(first_step ? slot : next_slot(reader, cursor, k + policy.tile.k < work.k_end), first_step);
+        }
+        arch::wait_for_wgmmas<steps_in_flight>();
+        if (i == steps_in_flight - 1) reader.control.release(previous_slot, k != work.k);
+      }
+      previous_slot = slot;
+    }
+    arch::wait_for_wgmmas<0>();
+    arch::pin_all(sums);
+    reader.finish(sums, previous_slot);
+    reader.control.release(previous_slot);
+  }
+
+ private:
+  // After a tile's last stage, that one is fetched again, which saves a branch.
+  static CK_DEVICE u32 next_slot(const Reader& reader, typename Ring::Cursor& cursor, bool has_next) {
+    const auto current = cursor;
+    cursor.advance();
+    const auto next = has_next ? cursor : current;
+    reader.control.wait_until_full(next);
+    return next.slot;
+  }
+
+  static CK_DEVICE void multiply(Sums& sums, const Codes (&codes)[slabs], int at, u64 tokens) {
+    WeightFragment weights[slabs];
+    CK_UNROLL
+    for (int s = 0; s < slabs; ++s) weights[s] = Reader::decoded(codes[s], at);
+    arch::pin_all(weights);
+    arch::begin_wgmmas();
+    CK_UNROLL
+    for (int s = 0; s < slabs; ++s)
+      arch::wgmma<Token, Token, width, Ring::tokens_across_k>(sums[s], weights[s], tokens, true);
+    arch::commit_wgmmas();
+  }
+};
+
+}  // namespace ck_bquant::hopper

@@ -1,0 +1,75 @@
+// Lets one spare wave of the Hopper pipeline run a scheduler for all the others.
+//
+// Finding a group's tile takes a trip to memory and hundreds of instructions, which would leave the tensor cores idle.
+#pragma once
+
+#include "ck_bquant/gemm/hopper/ring.hpp"
+
+namespace ck_bquant::hopper {
+
+class WorkQueue {
+  static constexpr int depth = 4;
+  static constexpr int no_more = -1;  // as a Work's k_end
+
+ public:
+  CK_DEVICE void init(int reading_waves) {
+    CK_UNROLL
+    for (int i = 0; i < depth; ++i) filled[i].init(1), taken[i].init(reading_waves * arch::wave_size);
+  }
+
+  template <class Scheduler>
+  CK_DEVICE void fill(const GemmArgs& args) {
+    Scheduler scheduler(args);
+    for (Cursor<depth> at;; at.advance(), scheduler.advance()) {
+      Work work = scheduler.work();
+      if (scheduler.done()) work.k_end = no_more;
+      taken[at.slot].wait(at.parity ^ 1);
+      if (arch::lane_index() == 0) {
+        entries[at.slot] = {{work.m, work.m_end, work.n, work.k_end}, work.group};
+        filled[at.slot].arrive_if(true);
+      }
+      if (scheduler.done()) return;
+    }
+  }
+
+  // A scheduler that reads the queue.
+  class Reader {
+   public:
+    static constexpr bool is_grouped = true;
+
+    CK_DEVICE Reader(const GemmArgs& args, WorkQueue& queue) : queue(queue) {
+      found.n_end = args.n, found.k = 0;
+      advance();
+    }
+
+    CK_DEVICE bool done() const { return found.k_end == no_more; }
+    CK_DEVICE Work work() const { return found; }
+    CK_DEVICE void advance() {
+      queue.filled[at.slot].wait(at.parity);
+      const Entry entry = queue.entries[at.slot];
+      // The exchange tells the compiler that the lanes agree.
+      const auto shared = [](int value) { return int(arch::value_of_lane(value, 0)); };
+      found.m = shared(entry.place[0]), found.m_end = shared(entry.place[1]);
+      found.n = shared(entry.place[2]), found.k_end = shared(entry.place[3]);
+      found.group = shared(entry.group);
+      queue.taken[at.slot].arrive_if(true);
+      at.advance();
+    }
+
+   private:
+    WorkQueue& queue;
+    Cursor<depth> at;
+    Work found;
+  };
+
+ private:
+  struct Entry {
+    Vector<int, 4> place;
+    int group;
+  };
+
+  Entry entries[depth];
+  arch::Barrier filled[depth], taken[depth];
+};
+
+}  // namespace ck_bquant::hopper
