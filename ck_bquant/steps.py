@@ -12,8 +12,10 @@ from ck_bquant.backends import Runner
 from ck_bquant.packing import aligned_pitch, aligned_rows
 from ck_bquant.problem import Problem, Quantized, Strided
 from ck_bquant.quantization import quantize, round_trip
-from ck_bquant.scheme import E8M0
+from ck_bquant.scheme import E8M0, Scheme
 from ck_bquant.tensor import QuantTensor
+
+SHIFTED_A, _SHIFTED_B = Scheme("e4m3", (1, 128), E8M0), Scheme("e4m3", (1, -1), E8M0)
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Step:
     around: Callable[[Runner], Runner] | None
     """None where the kernel's runner sees to it."""
     rounding: Rounding | None = None
+    launches: int = 1
+    fixed_bytes: int = 0
+    """Moved too, whatever M is."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,16 @@ class Chain:
         if isinstance(p.a, Quantized):
             return self._before(words, replace(p, a=replace(p.a, data=data)), QuantTensor.with_aligned_rows)
         return self._before(words, replace(p, a=data), aligned_rows)
+
+    def with_shifted_exponents(self) -> Chain:
+        """For MXFP8 operands. The kernel's runner does it, and checks the result."""
+        p = self.problem
+        a = Quantized.made_by(SHIFTED_A, (p.m, p.k), torch.float32, p.device)
+        b = Quantized.made_by(_SHIFTED_B, (p.n, p.k), torch.float32, p.device).transposed()
+        words = "blocks first take their neighbours' exponents, and bf16 takes over if that loses too much"
+        moved = p.m * (p.k * (p.a_data.dtype.itemsize + 1) + p.n // 4)
+        step = Step(words, moved, None, launches=4, fixed_bytes=2 * p.n * p.k)
+        return Chain(replace(p, a=a, b=b, a_quant=None), (*self.steps, step))
 
     def transposed(self) -> Chain:
         """Swaps two quantized operands. The kernel's runner swaps their addresses, so the tensors stay as they are."""

@@ -15,6 +15,7 @@ from ck_bquant.gpu.launch import Launch
 from ck_bquant.gpu.operands import TUNED_BLOCK_K
 from ck_bquant.gpu.outputs import QuantizedOutput, ScratchWriter
 from ck_bquant.gpu.planner import Plan, plan, untuned_plan
+from ck_bquant.gpu.shifted import shifted_launches, shifted_runner
 from ck_bquant.gpu.shuffle import FragmentShuffle
 from ck_bquant.gpu.target import Target
 from ck_bquant.packing import Shuffle
@@ -47,11 +48,11 @@ class GpuBackend:
         target = self.machine.target(problem.device)
         planned = plan(problem, target, config)
         try:
-            return self._bound(planned)
+            return self._bound(problem, planned)
         except RuntimeError:
             if not planned.is_tuned:
                 raise
-            return self._bound(untuned_plan(problem, target))  # the table's config does not build here
+            return self._bound(problem, untuned_plan(problem, target))  # the table's config does not build here
 
     def warm(self, problem: Problem, max_m: int) -> None:
         from ck_bquant.gpu.warmup import launches_up_to  # the quantizers import this module
@@ -60,7 +61,10 @@ class GpuBackend:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda launch: self.machine.bind(launch, problem.device), launches))
 
-    def _bound(self, planned: Plan) -> Runner:
+    def _bound(self, problem: Problem, planned: Plan) -> Runner:
+        if planned.shifts:
+            starts = [self.machine.bind(launch, problem.device) for launch in shifted_launches(problem, planned)]
+            return shifted_runner(problem, planned.pipeline.target, starts)
         left = planned.chain.problem
         start = self.machine.bind(launch_of(planned.pipeline, left), left.device)
         outer_steps, rounding = planned.chain.split_at_rounding()

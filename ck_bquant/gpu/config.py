@@ -33,6 +33,8 @@ class Fusion(Flag):
     """The GEMM kernel does `out_quant`."""
     swap = auto()
     """FP8 operands trade places; see include/ck_bquant/gemm/transposed_epilogue.hpp."""
+    shift = auto()
+    """MXFP8 blocks first take their neighbours' exponents; see include/ck_bquant/shift/args.hpp."""
 
 
 NO_FUSION = Fusion(0)

@@ -88,17 +88,17 @@ def _arguments(pipeline: Pipeline, problem: Problem, out_scales: Strided | None)
     b, out_quant = problem.b, problem.out_quant
     stacks = (b.data, b.scales, b.zeros, problem.bias)
     return GemmArgs(
-        a=_view(problem.a_data),
-        a_scales=_view(problem.a.scales if isinstance(problem.a, Quantized) else None),
-        b=_view(b.data, transpose=not b.shuffle),
-        scales=_view(b.scales, transpose=True),
-        zeros=_view(b.zeros, transpose=True),
+        a=view_of(problem.a_data),
+        a_scales=view_of(problem.a.scales if isinstance(problem.a, Quantized) else None),
+        b=view_of(b.data, transpose=not b.shuffle),
+        scales=view_of(b.scales, transpose=True),
+        zeros=view_of(b.zeros, transpose=True),
         bias=_row(problem.bias),
-        offsets=_view(problem.offsets) if problem.offsets and problem.offsets.strides[1:] else _row(problem.offsets),
-        out=_view(problem.out),
+        offsets=view_of(problem.offsets) if problem.offsets and problem.offsets.strides[1:] else _row(problem.offsets),
+        out=view_of(problem.out),
         out_scales=TensorView(None, ceil_div(problem.out_columns, out_quant.block[1]), 1)
         if out_quant
-        else _view(out_scales),
+        else view_of(out_scales),
         group_strides=GroupStrides(*(stack.strides[0] if stack and problem.offsets else 0 for stack in stacks)),
         m=problem.m,
         k=problem.k,
@@ -109,7 +109,7 @@ def _arguments(pipeline: Pipeline, problem: Problem, out_scales: Strided | None)
     )
 
 
-def _view(operand: Strided | None, *, transpose: bool = False) -> TensorView:
+def view_of(operand: Strided | None, *, transpose: bool = False) -> TensorView:
     return TensorView(None, *operand.strides[-2:][:: -1 if transpose else 1]) if operand else TensorView()
 
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ck_bquant.formats import ELEMENTS
 from ck_bquant.gpu.cache import remembered_choice
 from ck_bquant.gpu.config import NO_FUSION, PIPELINES, Config, Fusion
-from ck_bquant.gpu.operands import TUNED_BLOCK_K, KernelProblem, Layout, QuantizedType, a_matrix, b_matrix
+from ck_bquant.gpu.operands import TUNED_BLOCK_K, WHOLE_AXIS, KernelProblem, Layout, QuantizedType, a_matrix, b_matrix
 from ck_bquant.gpu.pipelines import PIPELINE_TYPES, Pipeline, Sizes, first_broken
 from ck_bquant.gpu.pipelines.base import is_tuned_fp8
 from ck_bquant.gpu.target import Target
@@ -26,6 +27,7 @@ _STEP_US = 1.6
 _STEP_BYTES_PER_US = 3.2e6
 _TUNED_REACH = 4
 """A config that was tuned for one M is considered for those within this factor."""
+_MXFP8 = QuantizedType(ELEMENTS["e4m3"], 32, 1, E8M0, has_zeros=False)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Plan:
     """Its problem is the kernel's."""
     reason: str
     is_tuned: bool = False
+
+    @property
+    def shifts(self) -> bool:
+        return Fusion.shift in self.pipeline.config.fusion
 
     @property
     def estimate_us(self) -> float:
@@ -153,7 +159,7 @@ def _routes(problem: Problem, target: Target, pipelines: tuple[str, ...]) -> Ite
     has_fp8_a = _fp8_a(problem) is not None
     for_a = {
         "decode": [Fusion.qin] * bool(problem.a_quant) + [Fusion.wide] * has_fp8_a,
-        "hopper": [Fusion.wide, Fusion.swap] * has_fp8_a,
+        "hopper": [Fusion.wide, Fusion.swap] * has_fp8_a + [Fusion.swap | Fusion.shift] * _can_shift(problem),
     }
     for_out = [NO_FUSION, *[Fusion.qout] * bool(problem.out_quant)]
     for name in pipelines:
@@ -167,7 +173,10 @@ def _route(problem: Problem, target: Target, name: str, fusion: Fusion) -> _Rout
         chain = chain.without_out_quant()
     if not _fuses_activation(problem):
         chain = chain.without_activation()
-    if Fusion.wide in fusion or not (a and kind.multiplies_fp8(a, QuantizedType.of(problem.b, -2))):
+    shifts = fusion == Fusion.swap | Fusion.shift and _can_shift(problem)
+    if shifts:
+        chain = chain.with_shifted_exponents()
+    elif Fusion.wide in fusion or not (a and kind.multiplies_fp8(a, QuantizedType.of(problem.b, -2))):
         chain = chain.with_dense_a()
     elif Fusion.qin not in fusion:
         chain = chain.with_quantized_a()
@@ -178,10 +187,14 @@ def _route(problem: Problem, target: Target, name: str, fusion: Fusion) -> _Rout
 
     left, schemes = chain.problem, "FP8 in blocks of 32, 64 or 128 along a row, with fp32 or e8m0 scales"
     needs = [
+        (Fusion.shift not in fusion or shifts, "MXFP8 in aligned rows along K, a plain bf16 output, and swap"),
         *kind.needs(left, target),
         (Fusion.qin not in fusion or _is_fusable(left.a_quant), f"an a_quant of {schemes}"),
         (Fusion.qout not in fusion or _is_fusable(left.out_quant), f"an out_quant of {schemes}"),
-        (Fusion.swap not in fusion or left.transposed, "FP8 B along K in blocks that span rows, and a plain output"),
+        (
+            Fusion.swap not in fusion or left.transposed,
+            "FP8 B along K in blocks that span rows or all of K, and a plain output",
+        ),
     ]
     return _Route(name, fusion, chain, first_broken(needs))
 
@@ -198,7 +211,17 @@ def _can_swap(problem: Problem) -> bool:
     types = KernelProblem.of(problem)
     is_plain = not (problem.offsets or problem.activation or problem.out_quant) and types.aligned_out_rows
     weights_fit = is_tuned_fp8(types.b) and types.b_layout is Layout.along_k and b_matrix(problem.b) is not None
-    return isinstance(problem.a, Quantized) and is_plain and weights_fit and types.b.block_rows % 32 == 0
+    has_few_scales = types.b.block_rows % 32 == 0 or types.b.block_k == WHOLE_AXIS
+    return isinstance(problem.a, Quantized) and is_plain and weights_fit and has_few_scales
+
+
+def _can_shift(problem: Problem) -> bool:
+    types = KernelProblem.of(problem)
+    if not (_fp8_a(problem) == types.b == _MXFP8 and types.a_layout is types.b_layout is Layout.along_k):
+        return False
+    is_plain = not (problem.offsets or problem.activation or problem.out_quant) and types.aligned_out_rows
+    fits = problem.k % _MXFP8.block_k == 0 and types.token_bytes <= 2 and types.out_dtype == torch.bfloat16
+    return is_plain and fits and a_matrix(problem) is not None and b_matrix(problem.b) is not None
 
 
 def _is_fusable(scheme: Scheme | None) -> bool:
@@ -219,7 +242,9 @@ def _fuses_activation(problem: Problem) -> bool:
 
 def _steps_us(chain: Chain, rows_factor: float = 1) -> float:
     return sum(
-        _STEP_US + step.bytes_moved * rows_factor / _STEP_BYTES_PER_US for step in chain.steps if step.bytes_moved
+        step.launches * _STEP_US + (step.bytes_moved * rows_factor + step.fixed_bytes) / _STEP_BYTES_PER_US
+        for step in chain.steps
+        if step.bytes_moved
     )
 
 

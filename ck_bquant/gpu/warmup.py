@@ -9,6 +9,7 @@ from ck_bquant.gpu.instance import launch_of
 from ck_bquant.gpu.launch import Instance, Launch
 from ck_bquant.gpu.planner import Plan, distinct_sizes, plan
 from ck_bquant.gpu.quant import QuantKernels
+from ck_bquant.gpu.shifted import shifted_launches
 from ck_bquant.gpu.target import Target
 from ck_bquant.problem import Problem, Quantized, Strided
 from ck_bquant.quantize_config import QuantizeConfig
@@ -40,6 +41,9 @@ def launches_up_to(problem: Problem, target: Target, max_m: int) -> list[Launch]
 
 def launches_of(problem: Problem, planned: Plan) -> Iterator[Launch]:
     """The GEMM's kernel, and the quantizers of the steps around it."""
+    if planned.shifts:
+        yield from shifted_launches(problem, planned)
+        return
     left = planned.chain.problem
     yield launch_of(planned.pipeline, left)
 

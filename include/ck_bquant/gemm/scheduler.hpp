@@ -58,6 +58,21 @@ class PersistentScheduler {
   u32 m_tiles, n_tiles, index;
 };
 
+// The same, if the kernel before has set the flag that `offsets` points to; else there is no work.
+template <Policy policy, int width>
+class ConditionalScheduler : public PersistentScheduler<policy, width> {
+ public:
+  CK_DEVICE explicit ConditionalScheduler(const GemmArgs& args) : PersistentScheduler<policy, width>(args) {
+    arch::wait_for_previous_kernel();
+    is_asked = arch::value_of_lane(*args.offsets.at<const int>(0, 0), 0);
+  }
+
+  CK_DEVICE bool done() const { return !is_asked || PersistentScheduler<policy, width>::done(); }
+
+ private:
+  bool is_asked;
+};
+
 // One piece of work for each block, with N dealt out evenly in slabs. The grid can then be a multiple of the
 // multiprocessor count, which keeps a dependent launch from piling its blocks onto the idle ones.
 template <Policy policy, int width>

@@ -22,7 +22,7 @@ class TileProducer {
   template <class Scheduler>
   static CK_DEVICE void run(const Args& args, Scheduler scheduler, typename Ring::Tiles& tiles,
                             typename Ring::Control& control) {
-    if (!Scheduler::is_grouped && arch::elect_lane()) {
+    if (!Scheduler::is_grouped && !scheduler.done() && arch::elect_lane()) {
       const Work work = scheduler.work();
       for (int k = work.k; k < work.k_end && k - work.k < args.gemm.prefetch_k; k += policy.tile.k) {
         if constexpr (Problem::is_swapped) {
