@@ -13,7 +13,13 @@ from functools import partial
 import torch
 
 import ck_bquant as ck
+from ck_bquant.gpu.cuda import CudaMachine
+from ck_bquant.gpu.planner import untuned_plan
 from ck_bquant.timing import cold_copies
+from ck_bquant.validation import describe
+
+OURS, OURS_UNTUNED = "ck_bquant", "ck_bquant_untuned"
+"""With default settings, and as on a shape that no table holds."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,13 @@ def ours(fmt, weight, sizes):
 
     def calls(x):
         a, a_quant = (ck.quantize(x, fmt.activations), None) if fmt.prequantized else (x, fmt.activations)
-        return {"ck_bquant": [partial(ck.linear, a, w, a_quant=a_quant) for w in weights]}
+        problem = describe(a, weights[0].T, a_quant=a_quant).problem
+        untuned = str(untuned_plan(problem, CudaMachine().target(x.device)).pipeline.config)
+        configs = {OURS: None, OURS_UNTUNED: untuned}
+        return {
+            name: [partial(ck.linear, a, w, a_quant=a_quant, config=config) for w in weights]
+            for name, config in configs.items()
+        }
 
     return calls
 

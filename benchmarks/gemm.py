@@ -11,10 +11,10 @@ import multiprocessing
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 import torch
-from contenders import FORMATS, ours, peers_of
+from contenders import FORMATS, OURS, OURS_UNTUNED, ours, peers_of
 
 from ck_bquant.timing import time_calls
 
@@ -22,6 +22,7 @@ STANDARD_GRID = Path(__file__).parents[1] / "tuning" / "llama3_8b.csv"
 M_RANGES = ((1, 16), (17, 256), (257, 1 << 30))
 # Quantization alone gives about 0.1. This only makes sure that each contender computes the product.
 MAX_ERROR = 0.2
+SECONDS = 0.03
 
 
 def read_grid(path):
@@ -35,17 +36,25 @@ def read_grid(path):
 
 @torch.no_grad()
 def checked_calls(name, shape, sizes, contenders):
-    """Yields M, a contender's name and its calls, which have run once."""
+    """Yields M and each contender's calls, which have run once."""
     weight = torch.randn(shape, dtype=torch.bfloat16, device="cuda") * 0.02
     prepared = [contender(FORMATS[name], weight, sizes) for contender in contenders]
     for m in sizes:
         x = torch.randn(m, shape[1], dtype=torch.bfloat16, device="cuda")
         expected = (x @ weight.T).float()
-        for calls_for in prepared:
-            for contender, calls in calls_for(x).items():
-                error = float((calls[0]() - expected).norm() / expected.norm())
-                assert error < MAX_ERROR, f"{contender} is off by {error} on {name}, M = {m}, {shape}"
-                yield m, contender, calls
+        by_name = {contender: calls for calls_for in prepared for contender, calls in calls_for(x).items()}
+        for contender, calls in by_name.items():
+            error = float((calls[0]() - expected).norm() / expected.norm())
+            assert error < MAX_ERROR, f"{contender} is off by {error} on {name}, M = {m}, {shape}"
+        yield m, by_name
+
+
+def times_of(contenders):
+    """A card slows down as it works, so they take turns forwards and then backwards."""
+    times = defaultdict(list)
+    for contender in [*contenders, *reversed(contenders)]:
+        times[contender].append(time_calls(contenders[contender], "cuda", SECONDS))
+    return {contender: fmean(each) for contender, each in times.items()}
 
 
 def compile_kernels(*job):
@@ -59,11 +68,16 @@ def summary(rows):
         times[name, m, n, k][contender] = us
     ratios = defaultdict(list)
     for (name, m, _, _), by_contender in times.items():
-        own = by_contender.pop("ck_bquant")
+        own = by_contender.pop(OURS), by_contender.pop(OURS_UNTUNED)
         if by_contender:
-            ratios[name, next(each for each in M_RANGES if m <= each[1])].append(min(by_contender.values()) / own)
-    for (name, (first_m, _)), values in ratios.items():
-        yield f"{name}, M from {first_m}: {geometric_mean(values):.2f}x the best peer, at worst {min(values):.2f}x"
+            m_range = next(each for each in M_RANGES if m <= each[1])
+            ratios[name, m_range].append([min(by_contender.values()) / us for us in own])
+    for (name, (first_m, _)), pairs in ratios.items():
+        tuned, untuned = zip(*pairs, strict=True)
+        yield (
+            f"{name}, M from {first_m}: {geometric_mean(tuned):.2f}x the best peer, at worst {min(tuned):.2f}x; "
+            f"untuned {geometric_mean(untuned):.2f}x"
+        )
 
 
 def main():
@@ -91,9 +105,10 @@ def main():
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(("format", "contender", "m", "n", "k", "us"))
         for name, shape, *rest in jobs:
-            for m, contender, calls in checked_calls(name, shape, *rest):
-                rows.append((name, contender, m, *shape, round(time_calls(calls, "cuda"), 2)))
-                writer.writerow(rows[-1])
+            for m, contenders in checked_calls(name, shape, *rest):
+                for contender, us in times_of(contenders).items():
+                    rows.append((name, contender, m, *shape, round(us, 2)))
+                    writer.writerow(rows[-1])
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}", *summary(rows), sep="\n")
 
 

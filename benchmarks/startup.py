@@ -17,6 +17,7 @@ N, K = 1024, 4096
 CASES = {
     "int4_g128, M = 1": ("int4_g128", 1, None, None),
     "fp8_block with a_quant, M = 64": ("fp8_block", 64, "fp8_g128", None),
+    "fp8_tensor with a_quant, M = 64": ("fp8_tensor", 64, "fp8_tensor", None),
     "fp8_row with input_scale, M = 1": ("fp8_row", 1, "fp8_tensor", 0.01),
 }
 

@@ -1,6 +1,7 @@
 """What the planner picks, and that it compiles cleanly. None of this needs a GPU."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -78,3 +79,18 @@ def test_every_config_keeps_its_name():
     ]
     assert len({str(config) for config in configs}) == len(configs) > 100
     assert all(Config.parse(str(config)) == config for config in configs)
+
+
+@pytest.mark.parametrize(
+    ("formats", "name", "stages"),
+    [
+        (FORMATS[0], "hopper_m256_n128_k64_w8_s4_cast2_ahead512_raster2", 4),
+        (FORMATS[2], "hopper_m128_n128_k128_w8_s7_split2_ahead256", 6),
+        (FORMATS[2], "hopper_m48_n128_k128_w8_s6_occ2_ahead512", 6),
+        (FORMATS[3], "hopper_m96_n256_k128_w8_s3_cast2_swap", 3),
+        (FORMATS[3], "decode_m32_n32_k128_w8_s2_ahead1024", 2),
+    ],
+)
+def test_stored_configs_run_with_as_many_stages_as_fit(formats, name, stages):
+    config = plan(problem_of(*formats, 256, 4096, 4096), Target.named("sm_90a"), name).pipeline.config
+    assert config == replace(Config.parse(name), stages=stages)

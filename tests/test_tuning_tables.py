@@ -96,7 +96,7 @@ def test_sizes_between_tuned_ones(tmp_path):
 
 def test_damaged_rows_are_passed_over_and_kept(tmp_path):
     damaged = [
-        row(64, "hopper_m64_n128_k128_w8_s31"),
+        row(64, "hopper_m256_n256_k256_w8_s2"),
         row(48, "hopper_m0_n0_k0_w0"),
         row(32, "a_later_pipeline"),
         row("many", WIDE),

@@ -104,7 +104,7 @@ def _fastest(problem: Problem, slots: Slots, target: Target, *, combines: bool) 
     types, top_k = KernelProblem.of(problem), slots.top_k
     sizes = Sizes(1, problem.n, problem.k * top_k) if combines else Sizes(1, problem.n * top_k, problem.k)
     dense = replace(types, is_grouped=False)
-    configs = _combining(dense, target, top_k, problem.k) if combines else _for_one_row(dense, target)
+    configs = _combining(dense, target, top_k, problem.k) if combines else _apart(dense, target)
     best = min(
         (Decode(dense, each, target) for each in configs), key=lambda each: each.estimate_us(sizes), default=None
     )
@@ -115,6 +115,11 @@ def _fastest(problem: Problem, slots: Slots, target: Target, *, combines: bool) 
 
 def _for_one_row(problem: KernelProblem, target: Target) -> Iterator[Config]:
     return (each for each in Decode.candidates(problem, target, exhaustive=False) if each.m == 1)
+
+
+def _apart(problem: KernelProblem, target: Target) -> Iterator[Config]:
+    """The smallest ring leaves room for the second kernel's blocks, which then fetch their weights early."""
+    return (each for each in _for_one_row(problem, target) if (each.k, each.stages) == (128, 2))
 
 
 def _combining(problem: KernelProblem, target: Target, top_k: int, k: int) -> Iterator[Config]:

@@ -46,32 +46,32 @@ class HopperWork:
 
 @dataclass(frozen=True)
 class HopperRates:
-    launch: float = 1.32
-    cluster: float = 0.03
+    launch: float = 1.31
+    cluster: float = 0.0436
     memory: float = 3.38e-07
-    uneven_cluster: float = 0.0385
-    token_scale: float = 0.00164
-    tensor: float = 0.000502
-    decode_issue: float = 0.000413
-    scale_issue: float = 0.000647
-    stage_issue: float = 0.0253
-    tensor_issue: float = 0.000308
-    gather_issue: float = 0.00687
-    run_issue: float = 0.0137
-    gather: float = 0.00541
-    l2: float = 7.59e-06
-    receive: float = 5.84e-06
+    uneven_cluster: float = 0.0369
+    token_scale: float = 0.0016
+    tensor: float = 0.000498
+    decode_issue: float = 0.000376
+    scale_issue: float = 0.000744
+    stage_issue: float = 0.0255
+    tensor_issue: float = 0.000312
+    gather_issue: float = 0.00592
+    run_issue: float = 0.015
+    gather: float = 0.0146
+    l2: float = 7.5e-06
+    receive: float = 5.89e-06
     chain_tensor: float = 0.000246
-    chain_decode: float = 0.000841
-    chain_scale: float = 0.00158
-    chain_wait: float = 0.0446
-    load_latency: float = 0.656
+    chain_decode: float = 0.000826
+    chain_scale: float = 0.00168
+    chain_wait: float = 0.0391
+    load_latency: float = 0.551
     power_instruction: float = 0.00125
-    tile: float = 0.793
-    staged_output: float = 2.42e-05
-    direct_output: float = 9.1e-05
-    split_output: float = 0.000121
-    sharpness: float = 3.45
+    tile: float = 0.81
+    staged_output: float = 2.2e-05
+    direct_output: float = 8.81e-05
+    split_output: float = 0.000118
+    sharpness: float = 3.4
 
     def estimate(self, w: HopperWork) -> float:
         issue = w.decode_instructions * self.decode_issue + w.scale_instructions * self.scale_issue
@@ -124,20 +124,20 @@ class DecodeWork:
 
 @dataclass(frozen=True)
 class DecodeRates:
-    memory: float = 3.29e-07
-    weight_issue: float = 0.000151
-    token_issue: float = 0.000511
-    wave_issue: float = 0.0133
-    chain_instruction: float = 0.000744
-    shallow_ring: float = 63.8
-    last_round: float = 0.205
-    unused_slab: float = 0.0622
+    memory: float = 3.28e-07
+    weight_issue: float = 0.000146
+    token_issue: float = 0.000506
+    wave_issue: float = 0.0195
+    chain_instruction: float = 0.000774
+    shallow_ring: float = 58.1
+    last_round: float = 0.195
+    unused_slab: float = 0.0718
     wave: float = 0.0181
-    stage: float = 0.189
-    drain: float = 1.0
-    load_latency: float = 0.438
-    round: float = 1.31
-    sharpness: float = 1.79
+    stage: float = 0.192
+    drain: float = 1.03
+    load_latency: float = 0.442
+    round: float = 1.21
+    sharpness: float = 1.78
 
     def estimate(self, w: DecodeWork) -> float:
         issue = w.weight_instructions * self.weight_issue + w.token_instructions * self.token_issue

@@ -30,9 +30,9 @@ from ck_bquant.problem import Problem
 
 _MOST_STAGES = 10
 _NARROWEST_PART = 40
-_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
+_WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 208, 256)
 _GROUPED_BOX_ROWS = 16
-_ROWS_AND_WAVES = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8), (256, 16))
+_ROWS_AND_WAVES = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8))
 
 
 class Hopper(Pipeline):
@@ -72,6 +72,7 @@ class Hopper(Pipeline):
                 config.split_k > 2 and (m > 128 or waves > 8 or problem.transposed),
                 config.split_k > 4 and n > 64,
                 config.multicast > 1 and m < 48,
+                m == 112 and not problem.transposed,
                 (n, waves) == (128, 4) and m > 128,
                 problem.transposed and (m < 32 or n > 128 * waves // 8),
             )

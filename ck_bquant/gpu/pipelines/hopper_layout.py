@@ -130,7 +130,10 @@ class HopperLayout:
             if self._registers_for(each) <= room
             and self._pass_registers(each) + _BESIDE_WGMMA_REGISTERS <= self.launch_registers
         )
-        return next(roomy, min(m, _TIGHT_PASS_TOKENS // (1 + self.has_terms)))
+        tight = min(m, _TIGHT_PASS_TOKENS // (1 + self.has_terms))
+        # Below 64 a pass is slow, and serves only a config that was asked for by name.
+        is_too_tight = self.has_terms and self._registers_for(tight) > self._most_registers
+        return next(roomy, 32 if is_too_tight else tight)
 
     @property
     def part_tokens(self) -> int:
@@ -194,7 +197,7 @@ class HopperLayout:
         c, p = self.config, self.problem
         loaders_fit = _ADDRESS_REGISTERS + self.scale_streams * (2 + c.k // self.scale_run) <= self.registers[0]
         reads_broadcasts = p.b_layout is Layout.along_k and not (p.has_token_scales and p.b.element.bits == 8)
-        is_crowded = c.waves == 16 or (self.has_partial_sums and not self.has_terms)
+        is_crowded = self.has_partial_sums and not self.has_terms
         margin = 8 * is_crowded + 16 * self.slabs * reads_broadcasts
         return loaders_fit and self.needed_registers + margin <= self.registers[1]
 

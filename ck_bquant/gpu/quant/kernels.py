@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from ck_bquant.encoding import scales_to_keep
-from ck_bquant.formats import ACTIVATION_DTYPES, FLOAT_DTYPES
+from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, FLOAT_DTYPES
 from ck_bquant.gpu.backend import Machine
 from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.launch import Launch
 from ck_bquant.gpu.outputs import QuantizedOutput, ScratchWriter
+from ck_bquant.gpu.planner import bucket_of
 from ck_bquant.gpu.quant.launches import Job, grid_type
 from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, band_policy, span_policy, whole_row_policy
 from ck_bquant.groups import padded_rows
@@ -22,12 +23,14 @@ from ck_bquant.scheme import E8M0, Scheme
 from ck_bquant.steps import Rounding
 from ck_bquant.tensor import QuantTensor
 
-_FP8_ELEMENTS = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
+_FP8_ELEMENTS = tuple(name for name, element in ELEMENTS.items() if element.is_fp8)
 _FLOAT_ELEMENTS = (*_FP8_ELEMENTS, "e2m1")
 _ROW_GROUP_BAND = 32  # any height serves row-wise blocks
 _PARTIALS_PER_MULTIPROCESSOR = 8
 _SCRATCH_ALIGNMENT = 512  # as that of a tensor of its own
 _DEFAULT = QuantizeConfig()
+# Up to this many values, a GEMM waits for one thread's chain of instructions rather than for memory.
+_FEW_VALUES, _FOR_FEW_VALUES = 1 << 21, QuantizeConfig(threads=128, pieces=1)
 
 
 @dataclass(frozen=True)
@@ -108,20 +111,22 @@ class QuantKernels:
         if dtype not in ACTIVATION_DTYPES:
             return None
         shape = tuple(x.shape)
-        start = self._round_trip_plain_rows(shape, Strided.of(x), scheme, dtype)
+        start = self._round_trip_plain_rows(shape, Strided.of(x), scheme, dtype, _DEFAULT)
         return None if start is None else _filling(shape, dtype, start)
 
     def scratch_writer(self, rounding: Rounding) -> ScratchWriter | None:
         problem, dtype = rounding.problem, rounding.widened_to
         assert problem.a_quant
         x, shape = problem.a_data, (problem.m, problem.k)
+        is_short = problem.a_quant.block[1] > 0 and bucket_of(problem.m) * problem.k <= _FEW_VALUES
+        config = _FOR_FEW_VALUES if is_short else _DEFAULT
         if dtype:
-            start = self._round_trip_plain_rows(shape, x, problem.a_quant, dtype)
+            start = self._round_trip_plain_rows(shape, x, problem.a_quant, dtype, config)
             offset, size = 0, math.prod(shape) * dtype.itemsize
         else:
             scheme = _with_scale_dtype(problem.a_quant, x)
             output = QuantizedOutput(shape, scheme, self.device)
-            start = self._quantize_plain_rows(shape, x, scheme, output, _DEFAULT)
+            start = self._quantize_plain_rows(shape, x, scheme, output, config)
             offset = round_up(output.data_bytes, _SCRATCH_ALIGNMENT)
             size = offset + output.scales_bytes
         return None if start is None else ScratchWriter(start, ceil_div(size, x.dtype.itemsize), offset)
@@ -240,10 +245,10 @@ class QuantKernels:
         )
 
     def _round_trip_plain_rows(
-        self, shape: tuple[int, ...], x: Strided, scheme: Scheme, dtype: torch.dtype
+        self, shape: tuple[int, ...], x: Strided, scheme: Scheme, dtype: torch.dtype, config: QuantizeConfig
     ) -> Callable[..., None] | None:
         operands = {"x": x, "out": Strided.row_major(shape, dtype)}
-        return self._plain_rows(shape, operands, _with_scale_dtype(scheme, x), FLOAT_DTYPES[dtype], _DEFAULT)
+        return self._plain_rows(shape, operands, _with_scale_dtype(scheme, x), FLOAT_DTYPES[dtype], config)
 
     def _plain_rows(
         self,

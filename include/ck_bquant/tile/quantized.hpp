@@ -98,6 +98,14 @@ class ScaleCursor {
     }
   }
 
+  // The same for the one scale that lies `distance` further on.
+  CK_DEVICE void prefetch_at(int distance) const {
+    if (k + distance >= k_end) return;
+    const int blocks = block_index_of(distance, B::block.k);
+    arch::prefetch_to_l2(scale + blocks * scale_stride);
+    if constexpr (B::has_zeros) arch::prefetch_to_l2(zero + blocks * zero_stride);
+  }
+
  private:
   const typename B::Scale* scale;
   const u8* zero;

@@ -26,6 +26,13 @@ class ScaleStream {
     for (int row = 0; row < rows; ++row) cursors[row].template prefetch<skip_k ? runs * run_k + skip_k : run_k>(length);
   }
 
+  // Asks L2 for the batch after the next. Neighbouring threads' rows share their cache lines, so each thread asks for
+  // one run.
+  CK_DEVICE void prefetch_next(u32 thread) const {
+    CK_UNROLL
+    for (int row = 0; row < rows; ++row) cursors[row].prefetch_at((runs + thread % runs) * run_k);
+  }
+
   CK_DEVICE void load(Batch& batch) {
     CK_UNROLL
     for (int row = 0; row < rows; ++row) {

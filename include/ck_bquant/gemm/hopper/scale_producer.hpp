@@ -30,6 +30,9 @@ class ScaleProducer {
   // Whole fours where they fit, for ScaleStream's wide loads. Short of that, filling every register measured slower.
   static constexpr int affordable = free_registers / (streams * Ring::scale_runs);
   static constexpr int batch = affordable >= 8 ? 8 : affordable >= 4 ? 4 : max(1, affordable - 1 - Ring::is_fp8);
+  // Whether the consumers get through a batch sooner than memory delivers the next. Zeros leave no registers for that.
+  static constexpr bool is_outrun =
+      B::scale_run(longest_run) < longest_run && B::block.n == 1 && !B::has_zeros && policy.tile.m >= 32;
   using RowStream = ScaleStream<B, rows, batch * Ring::scale_runs, Ring::scale_k>;
   using TokenStream = ScaleStream<A, tokens, batch * Ring::scale_runs, Ring::scale_k>;
 
@@ -61,6 +64,7 @@ class ScaleProducer {
         typename TokenStream::Batch token_scales;
         row_stream.load(row_scales);
         token_stream.load(token_scales);
+        if constexpr (is_outrun) row_stream.prefetch_next(thread);
         CK_UNROLL
         for (int s = 0; s < batch; ++s, k += policy.tile.k, cursor.advance()) {
           if (k >= work.k_end) break;
