@@ -20,7 +20,7 @@ SHIFTED_A, _SHIFTED_B = Scheme("e4m3", (1, 128), E8M0), Scheme("e4m3", (1, -1), 
 
 @dataclass(frozen=True)
 class Rounding:
-    """The `a_quant` of a problem, for a back end that can do it with less ado than the step's `around`."""
+    """A problem's `a_quant`, or else a copy to aligned rows, for a back end that needs less ado than `around`."""
 
     problem: Problem
     widened_to: torch.dtype | None = None
@@ -118,7 +118,7 @@ class Chain:
         words = "A is first copied to aligned rows"
         if isinstance(p.a, Quantized):
             return self._before(words, replace(p, a=replace(p.a, data=data)), QuantTensor.with_aligned_rows)
-        return self._before(words, replace(p, a=data), aligned_rows)
+        return self._before(words, replace(p, a=data), aligned_rows, Rounding(replace(p, a_quant=None)))
 
     def with_shifted_exponents(self) -> Chain:
         """For MXFP8 operands. The kernel's runner does it, and checks the result."""

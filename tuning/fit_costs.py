@@ -27,8 +27,9 @@ from ck_bquant.tuning.shapes import Shape
 RATES = {"hopper": costs.HOPPER_RATES, "decode": costs.DECODE_RATES}
 SHAPE_COLUMNS = [field.name for field in fields(Shape)]
 # Only the order of one shape's configs matters, so most of the error that they share is forgiven.
-SHARED_ERROR_FORGIVEN = 0.6
-NOISE = 0.04
+SHARED_ERROR_FORGIVEN = 0.5
+NOISE = 0.1
+ROUNDS = 3
 PULL_TO_START = 0.02
 
 
@@ -40,9 +41,9 @@ def described(row):
 
 
 def fit(start, timings):
-    """The fitted rates, and their estimates. Configs near a shape's best count the most."""
+    """The fitted rates, and their estimates."""
     work = type(timings["work"].iloc[0])(*np.array([astuple(each) for each in timings["work"]], float).T)
-    weights, shape = ((timings["best_us"] / timings["us"]) ** 3).to_numpy(), pd.factorize(timings["shape"])[0]
+    weights, shape = timings["weight"].to_numpy(), pd.factorize(timings["shape"])[0]
     logs = np.log(astuple(start))
 
     def estimates(rates):
@@ -55,6 +56,20 @@ def fit(start, timings):
 
     rates = type(start)(*np.exp(least_squares(residuals, logs, loss="soft_l1", f_scale=NOISE, max_nfev=150).x))
     return rates, estimates(rates)
+
+
+def fit_all(timings):
+    """Adds the column `estimate`. Configs count the more, the nearer they are or seem to be to their shape's best."""
+    rates, timings["weight"] = dict(RATES), closeness(timings, "us")
+    for _ in range(ROUNDS):
+        for pipeline, own in timings.groupby("pipeline"):
+            rates[pipeline], timings.loc[own.index, "estimate"] = fit(rates[pipeline], own)
+        timings["weight"] = np.maximum(closeness(timings, "us"), closeness(timings, "estimate") ** 3)
+    return rates.values()
+
+
+def closeness(timings, column):
+    return (timings.groupby("shape")[column].transform("min") / timings[column]) ** 3
 
 
 def rewrite(rates):
@@ -74,8 +89,7 @@ def main():
     timings["shape"] = timings.groupby(SHAPE_COLUMNS).ngroup()
     timings["best_us"] = timings.groupby("shape")["us"].transform("min")
 
-    for pipeline, own in timings.groupby("pipeline"):
-        rates, timings.loc[own.index, "estimate"] = fit(RATES[pipeline], own)
+    for rates in fit_all(timings):
         rewrite(rates)
     chosen = timings.loc[timings.groupby("shape")["estimate"].idxmin()]
     losses = chosen["us"] / chosen["best_us"]

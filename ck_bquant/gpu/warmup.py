@@ -50,7 +50,7 @@ def launches_of(problem: Problem, planned: Plan) -> Iterator[Launch]:
     recorder = Recorder(planned.pipeline.target)
     kernels = QuantKernels(recorder, problem.device)
     _, rounding = planned.chain.split_at_rounding()
-    is_served = bool(rounding and kernels.scratch_writer(rounding))
+    is_served = bool(rounding and kernels.scratch_writer(rounding) and rounding.problem.a_quant)
     if problem.a_quant and not left.a_quant and not is_served:
         a = _stand_in(problem.m, problem.k, problem.a_data)
         if isinstance(left.a, Quantized):

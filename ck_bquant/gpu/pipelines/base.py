@@ -162,7 +162,7 @@ class Pipeline(ABC):
         return sizes.active_groups * self.weight_bytes(sizes.n, sizes.k) + activations / 2
 
     def decode_instructions(self, *, to_bf16: bool) -> int:
-        """A wave's count for turning a slab's 128 of K into 16-bit values."""
+        """A wave's count for turning a slab's 128 of K into 16-bit values, from the assembler's listings."""
         p = self.problem
         if p.b.element.bits == 8:
             return 144 if to_bf16 else 48

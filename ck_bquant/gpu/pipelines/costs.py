@@ -33,12 +33,14 @@ class HopperWork:
     stages_in_flight: float
     tile_bytes: float
     """Read from L2."""
+    requested_lines: float
     received_bytes: float
-    """Those, and what a peer multicasts."""
+    """What a peer multicasts included."""
     staged_outputs: float
     direct_outputs: float
     split_outputs: float
-    cluster: float
+    multicasts: float
+    """1 if a stage is free only once a peer has finished with it too."""
     uneven_cluster: float
     """1 for clusters that do not tile the chip."""
     memory_bytes: float
@@ -46,59 +48,62 @@ class HopperWork:
 
 @dataclass(frozen=True)
 class HopperRates:
-    launch: float = 1.31
-    cluster: float = 0.0436
-    memory: float = 3.38e-07
-    uneven_cluster: float = 0.0369
-    token_scale: float = 0.0016
-    tensor: float = 0.000498
-    decode_issue: float = 0.000376
-    scale_issue: float = 0.000744
-    stage_issue: float = 0.0255
-    tensor_issue: float = 0.000312
-    gather_issue: float = 0.00592
-    run_issue: float = 0.015
-    gather: float = 0.0146
-    l2: float = 7.5e-06
-    receive: float = 5.89e-06
-    chain_tensor: float = 0.000246
-    chain_decode: float = 0.000826
-    chain_scale: float = 0.00168
-    chain_wait: float = 0.0391
-    load_latency: float = 0.551
+    launch: float = 1.15
+    memory: float = 3.36e-07
+    uneven_cluster: float = 0.00927
+    token_scale: float = 0.00162
+    tensor: float = 0.000475
+    decode_issue: float = 0.000403
+    scale_issue: float = 0.000644
+    stage_issue: float = 0.0284
+    tensor_issue: float = 0.0003
+    gather_issue: float = 0.00598
+    run_issue: float = 0.0204
+    gather: float = 0.0156
+    l2: float = 7.43e-06
+    request: float = 0.000651
+    receive: float = 4.18e-06
+    chain_tensor: float = 0.000277
+    chain_decode: float = 0.000839
+    chain_scale: float = 0.00139
+    chain_multicast: float = 0.0361
+    chain_wait: float = 0.0342
+    load_latency: float = 0.636
     power_instruction: float = 0.00125
-    tile: float = 0.81
-    staged_output: float = 2.2e-05
-    direct_output: float = 8.81e-05
-    split_output: float = 0.000118
-    sharpness: float = 3.4
+    tile: float = 0.617
+    staged_output: float = 3.37e-05
+    direct_output: float = 5.82e-05
+    split_output: float = 0.00017
+    sharpness: float = 3.22
 
     def estimate(self, w: HopperWork) -> float:
-        issue = w.decode_instructions * self.decode_issue + w.scale_instructions * self.scale_issue
-        issue = issue + w.token_scales * self.token_scale + w.mma_cycles * self.tensor_issue
-        chain = w.mma_cycles * self.chain_tensor + w.waits * self.chain_wait
-        chain = chain + w.decode_instructions * self.chain_decode + w.scale_instructions * self.chain_scale
-        power = (w.decode_instructions + w.scale_instructions) * self.power_instruction
-        loop = w.depth * _soft_max(
-            self.sharpness,
-            w.tiles_per_sm * w.groups * w.mma_cycles * self.tensor,
-            w.tiles_per_sm
-            * (
-                w.groups * (issue + w.stages * self.stage_issue + self.run_issue)
-                + w.gathered_scales * self.gather_issue
-            ),
-            w.rounds * w.gathered_scales * self.gather,
-            w.mean_tiles_per_sm * w.tile_bytes * self.l2,
-            w.tiles_per_sm * w.received_bytes * self.receive,
-            w.rounds * chain,
-            w.rounds * w.stages / w.stages_in_flight * self.load_latency,
-            w.mean_tiles_per_sm * w.groups * power,
+        tensor, issue = w.groups * w.mma_cycles * self.tensor, self._issue(w)
+        lines, received = w.requested_lines * self.request, w.received_bytes * self.receive
+        power = w.groups * (w.decode_instructions + w.scale_instructions) * self.power_instruction
+        latencies = self._chain(w), w.gathered_scales * self.gather, w.stages / w.stages_in_flight * self.load_latency
+        limits = (
+            *(w.tiles_per_sm * each for each in (tensor, issue, lines, received)),
+            *(w.mean_tiles_per_sm * each for each in (w.tile_bytes * self.l2, power)),
+            *(w.rounds * each for each in latencies),
         )
-        loop = loop * (1 + w.uneven_cluster * self.uneven_cluster)
+        loop = w.depth * _soft_max(self.sharpness, *limits) * (1 + w.uneven_cluster * self.uneven_cluster)
         outputs = w.staged_outputs * self.staged_output + w.direct_outputs * self.direct_output
         epilogue = self.tile + outputs + w.split_outputs * self.split_output
-        fixed = self.launch + (w.cluster - 1) * self.cluster + epilogue
-        return fixed + _soft_max(self.sharpness, loop + (w.rounds - 1) * epilogue, w.memory_bytes * self.memory)
+        busy = _soft_max(self.sharpness, loop + (w.rounds - 1) * epilogue, w.memory_bytes * self.memory)
+        return self.launch + busy + epilogue
+
+    def _issue(self, w: HopperWork) -> float:
+        """wgmma takes issue slots too, so its time adds to that of the other instructions."""
+        math = w.mma_cycles * self.tensor_issue + w.decode_instructions * self.decode_issue
+        scaling = w.scale_instructions * self.scale_issue + w.token_scales * self.token_scale
+        upkeep = w.stages * self.stage_issue + self.run_issue
+        return w.groups * (math + scaling + upkeep) + w.gathered_scales * self.gather_issue
+
+    def _chain(self, w: HopperWork) -> float:
+        """What one group does in a row, however idle the rest of the multiprocessor is."""
+        instructions = w.decode_instructions * self.chain_decode + w.scale_instructions * self.chain_scale
+        waits = w.waits * self.chain_wait + w.multicasts * self.chain_multicast
+        return w.mma_cycles * self.chain_tensor + instructions + waits
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,8 @@ class DecodeWork:
     rounds: float
     last_round_gap: float
     """What a last round lacks of being full, over all rounds; 0 if there is only one."""
+    more_m_tiles: float
+    """Past the first, as a power of two."""
     unused_slabs: float
     """The share of the blocks' slabs that lie past their part of N."""
     waves: float
@@ -114,8 +121,9 @@ class DecodeWork:
     """The tiles of K that each wave multiplies."""
     stages: float
     weight_instructions: float
-    """For one turn, like the next."""
+    """For one turn, like the next two."""
     token_instructions: float
+    turn_bytes: float
     bytes_in_flight: float
     """Of weights, on a multiprocessor."""
     k_tiles: float
@@ -124,20 +132,22 @@ class DecodeWork:
 
 @dataclass(frozen=True)
 class DecodeRates:
-    memory: float = 3.28e-07
-    weight_issue: float = 0.000146
-    token_issue: float = 0.000506
-    wave_issue: float = 0.0195
-    chain_instruction: float = 0.000774
-    shallow_ring: float = 58.1
-    last_round: float = 0.195
-    unused_slab: float = 0.0718
-    wave: float = 0.0181
-    stage: float = 0.192
-    drain: float = 1.03
-    load_latency: float = 0.442
-    round: float = 1.21
-    sharpness: float = 1.78
+    memory: float = 3.06e-07
+    weight_issue: float = 8.8e-05
+    token_issue: float = 0.000375
+    wave_issue: float = 0.0102
+    l2: float = 3e-06
+    chain_instruction: float = 0.000721
+    shallow_ring: float = 31.9
+    last_round: float = 0.19
+    m_tile: float = 0.262
+    unused_slab: float = 0.0431
+    wave: float = 0.0263
+    stage: float = 0.121
+    drain: float = 1.5
+    load_latency: float = 0.295
+    round: float = 0.81
+    sharpness: float = 1.35
 
     def estimate(self, w: DecodeWork) -> float:
         issue = w.weight_instructions * self.weight_issue + w.token_instructions * self.token_issue
@@ -148,10 +158,11 @@ class DecodeRates:
             self.sharpness,
             memory,
             w.blocks_per_sm * (w.k_tiles * issue + w.waves * self.wave_issue),
+            w.blocks_per_sm * w.k_tiles * w.turn_bytes * self.l2,
             w.rounds * (self.round + w.turns * (chain + self.load_latency / w.stages)),
         )
+        start = w.more_m_tiles * self.m_tile + w.stages * self.stage + w.waves * self.wave
         # The last turn's arithmetic overlaps no load.
-        start = w.stages * self.stage + w.waves * self.wave
         return start + busy + chain * self.drain
 
 

@@ -60,7 +60,8 @@ class Decode(Pipeline):
         ):
             pointless = (
                 waves == 2 and not problem.is_grouped,
-                k == 256 and (n > 32 or m > 8 or n * waves <= 64),
+                k == 256 and (n > 32 or m > 8),
+                (n, waves) == (16, 4) and (k == 256 or (target.is_hopper and not problem.is_grouped)),
                 problem.a_quant and m > 4,
                 m == 32 and target.is_hopper,
             )
@@ -126,12 +127,14 @@ class Decode(Pipeline):
             blocks_per_sm=per_sm,
             rounds=rounds,
             last_round_gap=math.ceil(rounds) / rounds - 1,
+            more_m_tiles=0 if p.is_grouped else math.log2(m_tiles),
             unused_slabs=0 if p.is_grouped else 1 - m_tiles * sizes.n / (self.blocks(sizes) * c.n),
             waves=c.waves,
             turns=ceil_div(sizes.k, c.k * c.waves),
             stages=c.stages,
             weight_instructions=slabs * (decoding + fragments * (c.k / 16 + runs * 4 * (1 + p.has_token_scales))),
             token_instructions=fragments * c.k / 32 + c.m * c.k * p.token_bytes / 256 + widening,
+            turn_bytes=min(c.m, sizes.m / m_tiles) * c.k * p.token_bytes + self.weight_bytes(c.n, c.k),
             bytes_in_flight=min(per_sm, c.blocks_per_sm)
             * self.weight_bytes(c.n, min(sizes.k, c.waves * c.stages * c.k)),
             k_tiles=ceil_div(sizes.k, c.k),

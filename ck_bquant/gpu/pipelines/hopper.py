@@ -25,7 +25,7 @@ from ck_bquant.gpu.pipelines.costs import HOPPER_RATES, HopperWork
 from ck_bquant.gpu.pipelines.hopper_layout import HopperLayout
 from ck_bquant.gpu.shuffle import SLAB_ROWS
 from ck_bquant.gpu.target import Target
-from ck_bquant.packing import ceil_div, round_up
+from ck_bquant.packing import LINE_BYTES, ceil_div, round_up
 from ck_bquant.problem import Problem
 
 _MOST_STAGES = 10
@@ -46,7 +46,8 @@ class Hopper(Pipeline):
     def reads_a_in_place(problem: Problem) -> bool:
         # wgmma transposes 16-bit operands only, and a group may start between the 16-byte chunks of a column.
         types = KernelProblem.of(problem)
-        takes_columns = types.token_bytes == 2 and not types.is_grouped
+        # The columns of a few tokens are so short that tensor copies take longer than a copy to rows.
+        takes_columns = types.token_bytes == 2 and not types.is_grouped and problem.m > 32
         return a_matrix(problem) is not None and (types.a_layout is Layout.along_k or takes_columns)
 
     @staticmethod
@@ -64,11 +65,12 @@ class Hopper(Pipeline):
         for m, (n, waves), (split_k, multicast), blocks in itertools.product(
             _WIDTHS, _ROWS_AND_WAVES, clusters, (1, 2)
         ):
+            # Measured: asking L2 for much more than 32 KB a block holds up the first stage.
             weight_bytes = (m if problem.transposed else n) * 128 * problem.b.element.bits // 8
             prefetch_k = 0 if problem.is_grouped else 512 if weight_bytes <= 8192 else 256
             config = Config(cls.name, m, n, 128, waves, _MOST_STAGES, split_k, multicast, blocks, prefetch_k)
             pointless = (
-                blocks > 1 and (m > 64 or waves > 8 or config.split_k > 2),
+                blocks > 1 and (m > (16 if n == 256 else 64) or waves > 8 or config.split_k > 2),
                 config.split_k > 2 and (m > 128 or waves > 8 or problem.transposed),
                 config.split_k > 4 and n > 64,
                 config.multicast > 1 and m < 48,
@@ -78,8 +80,10 @@ class Hopper(Pipeline):
             )
             if any(pointless):
                 continue
-            # Longer stages mean fewer barriers, so take the longest of which enough fit.
+            # A light stage is over so soon that its barriers count.
             is_light = m * problem.token_bytes + n * problem.b.element.bits // 8 <= (224 if is_fp8 else 160)
+            is_light &= problem.scale_run(128) == 128
+            # Take the longest stages of which enough fit.
             fitted = (cls(problem, replace(config, k=k), target).fitted() for k in (256, 128, 64)[not is_light :])
             deep = (
                 each.config
@@ -197,11 +201,12 @@ class Hopper(Pipeline):
             stages=128 / c.k,
             stages_in_flight=c.stages - 1,
             tile_bytes=c.m * 128 * p.token_bytes / c.multicast + self.weight_bytes(c.n, 128),
+            requested_lines=self._requested_lines(sizes),
             received_bytes=c.m * 128 * p.token_bytes + self.weight_bytes(c.n, 128),
             staged_outputs=outputs * layout.stages_out,
             direct_outputs=outputs * (not layout.stages_out) / c.split_k,
             split_outputs=c.m * c.n * (c.split_k - 1) / c.split_k,
-            cluster=c.cluster,
+            multicasts=c.multicast - 1,
             uneven_cluster=c.cluster > 2,
             memory_bytes=self.memory_bytes(sizes),
         )
@@ -226,13 +231,29 @@ class Hopper(Pipeline):
             maps.append(_tensor_map(2, "out", out, 2, _GROUPED_BOX_ROWS if p.is_grouped else rows, width * 2))
         return tuple(maps)
 
+    def _requested_lines(self, sizes: Sizes) -> float:
+        """For 128 of K. A tensor copy asks for each row of its box apart, and twice where one straddles two lines."""
+        c, p = self.config, self.problem
+
+        def lines(layout: Layout, rows: int, bits: int, pitch: int) -> float:
+            if layout is Layout.across_k:
+                return 128 * ceil_div(rows * bits // 8, LINE_BYTES)
+            if layout is Layout.shuffled:
+                return rows * 128 * bits / 8 / LINE_BYTES
+            return rows * ceil_div(c.k * bits // 8, LINE_BYTES) * 128 / c.k * (1 + (pitch % LINE_BYTES != 0))
+
+        # Preshuffled weights have padded rows.
+        a_pitch, b_pitch = (0, sizes.k) if p.transposed else (sizes.k * p.token_bytes, 0)
+        tokens = lines(p.a_layout, c.m, 8 * p.token_bytes, a_pitch)
+        return tokens / c.multicast + lines(p.b_layout, c.n, p.b.element.bits, b_pitch)
+
     @property
     def _is_promising(self) -> bool:
         return self.layout.has_room and self.layout.part_tokens >= min(self.config.m, _NARROWEST_PART)
 
     @cached_property
     def _decode_instructions(self) -> int:
-        """For 128 of K."""
+        """For 128 of K, from the assembler's listings. Unlike decode, it must pick each lane's pairs from plain bytes."""
         p, layout = self.problem, self.layout
         if p.has_token_scales:
             return layout.slabs * (84 if p.b.element.bits == 4 else 0 if layout.weights_stay_shared else 8)

@@ -16,7 +16,7 @@ from ck_bquant.gpu.planner import bucket_of
 from ck_bquant.gpu.quant.launches import Job, grid_type
 from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, band_policy, span_policy, whole_row_policy
 from ck_bquant.groups import padded_rows
-from ck_bquant.packing import ceil_div, round_up
+from ck_bquant.packing import aligned_pitch, ceil_div, round_up
 from ck_bquant.problem import Quantized, Strided
 from ck_bquant.quantize_config import QuantizeConfig
 from ck_bquant.scheme import E8M0, Scheme
@@ -116,10 +116,11 @@ class QuantKernels:
 
     def scratch_writer(self, rounding: Rounding) -> ScratchWriter | None:
         problem, dtype = rounding.problem, rounding.widened_to
-        assert problem.a_quant
         x, shape = problem.a_data, (problem.m, problem.k)
-        is_short = problem.a_quant.block[1] > 0 and bucket_of(problem.m) * problem.k <= _FEW_VALUES
-        config = _FOR_FEW_VALUES if is_short else _DEFAULT
+        is_short = bucket_of(problem.m) * problem.k <= _FEW_VALUES
+        if not problem.a_quant:
+            return self._row_aligner(shape, x) if is_short else None
+        config = _FOR_FEW_VALUES if is_short and problem.a_quant.block[1] > 0 else _DEFAULT
         if dtype:
             start = self._round_trip_plain_rows(shape, x, problem.a_quant, dtype, config)
             offset, size = 0, math.prod(shape) * dtype.itemsize
@@ -201,6 +202,14 @@ class QuantKernels:
         step = f"Cast<{FLOAT_DTYPES[x.dtype]}, {FLOAT_DTYPES[dtype]}, aligned, CastRule::{rule}>"
         run = _filling(tuple(x.shape), dtype, self._bind(job.over_rows("elementwise", step)))
         return run if x.is_contiguous() else lambda x: run(x.contiguous())
+
+    def _row_aligner(self, shape: tuple[int, int], x: Strided) -> ScratchWriter:
+        """Unlike torch's copy, it lets the next kernel start early."""
+        pitch = aligned_pitch(shape[1], x.dtype)
+        operands = {"x": x, "out": Strided(x.dtype, (pitch, 1))}
+        job = Job(shape, operands, span_policy(shape[1], 1, _FOR_FEW_VALUES), _FOR_FEW_VALUES)
+        start = self._bind(job.over_rows("elementwise", f"Copy<{FLOAT_DTYPES[x.dtype]}, aligned>"))
+        return ScratchWriter(start, shape[0] * pitch)
 
     def _encode(
         self, x: torch.Tensor, scales: torch.Tensor, scheme: Scheme, config: QuantizeConfig

@@ -1,4 +1,4 @@
-// Steps in which no value depends on its neighbours: encoding and decoding under known scales, and casts.
+// Steps in which no value depends on its neighbours: encoding and decoding under known scales, casts and copies.
 #pragma once
 
 #include "ck_bquant/numeric/cast.hpp"
@@ -22,6 +22,14 @@ struct ScaleGrid {
       }
     }
     return scales;
+  }
+};
+
+template <class X, bool aligned>
+struct Copy {
+  template <Policy policy>
+  CK_DEVICE static void run(const QuantArgs& args, const RowTile<policy>& tile) {
+    tile.template store<X, aligned>(args.out, tile.template load<X, aligned>(args.x));
   }
 };
 
