@@ -40,7 +40,7 @@ class HopperWork:
     direct_outputs: float
     split_outputs: float
     multicasts: float
-    """1 if a stage is free only once a peer has finished with it too."""
+    """1 if a group that decodes must also tell a peer when a stage is free."""
     uneven_cluster: float
     """1 for clusters that do not tile the chip."""
     memory_bytes: float
@@ -48,33 +48,33 @@ class HopperWork:
 
 @dataclass(frozen=True)
 class HopperRates:
-    launch: float = 1.15
-    memory: float = 3.36e-07
-    uneven_cluster: float = 0.00927
-    token_scale: float = 0.00162
-    tensor: float = 0.000475
-    decode_issue: float = 0.000403
-    scale_issue: float = 0.000644
+    launch: float = 1.13
+    memory: float = 3.35e-07
+    uneven_cluster: float = 0.0119
+    token_scale: float = 0.00155
+    tensor: float = 0.000474
+    decode_issue: float = 0.000383
+    scale_issue: float = 0.000632
     stage_issue: float = 0.0284
-    tensor_issue: float = 0.0003
-    gather_issue: float = 0.00598
-    run_issue: float = 0.0204
-    gather: float = 0.0156
-    l2: float = 7.43e-06
-    request: float = 0.000651
-    receive: float = 4.18e-06
-    chain_tensor: float = 0.000277
-    chain_decode: float = 0.000839
-    chain_scale: float = 0.00139
-    chain_multicast: float = 0.0361
-    chain_wait: float = 0.0342
-    load_latency: float = 0.636
+    tensor_issue: float = 0.000297
+    gather_issue: float = 0.00595
+    run_issue: float = 0.0215
+    gather: float = 0.0146
+    l2: float = 7.31e-06
+    request: float = 0.00067
+    receive: float = 2.96e-06
+    chain_tensor: float = 0.000278
+    chain_decode: float = 0.000796
+    chain_scale: float = 0.00155
+    chain_multicast: float = 0.0515
+    chain_wait: float = 0.031
+    load_latency: float = 0.624
     power_instruction: float = 0.00125
-    tile: float = 0.617
-    staged_output: float = 3.37e-05
-    direct_output: float = 5.82e-05
-    split_output: float = 0.00017
-    sharpness: float = 3.22
+    tile: float = 0.637
+    staged_output: float = 3.24e-05
+    direct_output: float = 6.26e-05
+    split_output: float = 0.000168
+    sharpness: float = 3.16
 
     def estimate(self, w: HopperWork) -> float:
         tensor, issue = w.groups * w.mma_cycles * self.tensor, self._issue(w)
@@ -135,18 +135,18 @@ class DecodeRates:
     memory: float = 3.06e-07
     weight_issue: float = 8.8e-05
     token_issue: float = 0.000375
-    wave_issue: float = 0.0102
+    wave_issue: float = 0.0103
     l2: float = 3e-06
-    chain_instruction: float = 0.000721
-    shallow_ring: float = 31.9
+    chain_instruction: float = 0.000719
+    shallow_ring: float = 28.8
     last_round: float = 0.19
-    m_tile: float = 0.262
-    unused_slab: float = 0.0431
+    m_tile: float = 0.261
+    unused_slab: float = 0.0435
     wave: float = 0.0263
-    stage: float = 0.121
-    drain: float = 1.5
-    load_latency: float = 0.295
-    round: float = 0.81
+    stage: float = 0.122
+    drain: float = 1.52
+    load_latency: float = 0.297
+    round: float = 0.813
     sharpness: float = 1.35
 
     def estimate(self, w: DecodeWork) -> float:

@@ -206,7 +206,7 @@ class Hopper(Pipeline):
             staged_outputs=outputs * layout.stages_out,
             direct_outputs=outputs * (not layout.stages_out) / c.split_k,
             split_outputs=c.m * c.n * (c.split_k - 1) / c.split_k,
-            multicasts=c.multicast - 1,
+            multicasts=(c.multicast - 1) * (not layout.weights_stay_shared),
             uneven_cluster=c.cluster > 2,
             memory_bytes=self.memory_bytes(sizes),
         )
@@ -253,7 +253,7 @@ class Hopper(Pipeline):
 
     @cached_property
     def _decode_instructions(self) -> int:
-        """For 128 of K, from the assembler's listings. Unlike decode, it must pick each lane's pairs from plain bytes."""
+        """For 128 of K, from the assembler's listings. A lane must pick its pairs out of plain bytes."""
         p, layout = self.problem, self.layout
         if p.has_token_scales:
             return layout.slabs * (84 if p.b.element.bits == 4 else 0 if layout.weights_stay_shared else 8)

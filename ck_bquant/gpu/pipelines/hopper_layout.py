@@ -197,7 +197,7 @@ class HopperLayout:
         c, p = self.config, self.problem
         loaders_fit = _ADDRESS_REGISTERS + self.scale_streams * (2 + c.k // self.scale_run) <= self.registers[0]
         reads_broadcasts = p.b_layout is Layout.along_k and not (p.has_token_scales and p.b.element.bits == 8)
-        is_crowded = self.has_partial_sums and not self.has_terms
+        is_crowded = (self.has_partial_sums and not self.has_terms) or (reads_broadcasts and self.groups > 2)
         margin = 8 * is_crowded + 16 * self.slabs * reads_broadcasts
         return loaders_fit and self.needed_registers + margin <= self.registers[1]
 
