@@ -65,6 +65,8 @@ SCHEDULES = {
     "hopper_m96_n256_k128_w8_s3_swap": W8A8.but(shape=(270, 392, 400), layout="CCC", a="e5m2"),
     "hopper_m16_n64_k256_w4_s3_split2_swap": W8A8.but(shape=(70, 136, 900), bias="fp32", out="fp32"),
     "hopper_m48_n128_k128_w8_s3_swap": W8A8.but(shape=(1, 200, 300), block=(64, 32), a="fp16", a_quant="fp8_row"),
+    "hopper_m208_n128_k128_w8_s3_swap": ROW_COL.but(shape=(150, 424, 400), bias="bf16"),
+    "hopper_m144_n128_k128_w8_s3": W4A8.but(shape=(300, 136, 400), scale="fp32", zeros=True),
     "hopper_m128_n128_k128_w8_s3_wide": MX.but(shape=(140, 136, 300), a="bf16", a_quant="mxfp8"),
     "decode_m1_n16_k128_w4_s2_qin": W4A8.but(shape=(2, 150, 1700), a="bf16", a_quant="fp8_g128"),
     "decode_m4_n32_k256_w2_s2_qin": MX.but(shape=(3, 100, 1200), a="fp16", a_quant="mxfp8_e5m2"),
@@ -115,6 +117,25 @@ def test_sums_of_one_sign_keep_their_precision(route, case):
     x, weight = (torch.randn(rows, 2048, generator=generator).abs().to(route.device) for rows in (16, 128))
     a = ck.quantize(x, ck.Scheme("e4m3", case.a_block, torch.float32))
     w = ck.quantize(weight, ck.Scheme(case.element, case.block[::-1], torch.float32))
+    out = route.gemm(a, w.T, out_dtype=torch.float32)
+    reference.assert_product(to_float64(out), values_of(a), values_of(w).T, 0.0, a_dtype="e4m3", out_dtype="fp32")
+
+
+@on([CPU, *DECODE, *HOPPER])
+@pytest.mark.parametrize(
+    ("token_exponent", "row_exponent"), [(0, 0), (-138, 100), (100, -144), (123, -126), (-90, -20)]
+)
+def test_scales_at_the_ends_of_fp32(route, token_exponent, row_exponent):
+    generator = torch.Generator().manual_seed(7)
+
+    def scales(rows, exponent):
+        mantissas = 1 + torch.rand(rows, 2, generator=generator, dtype=torch.float64)
+        return (mantissas * 2.0**exponent).float().to(route.device)
+
+    codes = torch.randn(24, 256, generator=generator).to(torch.float8_e4m3fn).to(route.device)
+    a = ck.QuantTensor(codes, scales(24, token_exponent), element="e4m3", block=(1, 128))
+    nibbles = torch.randint(256, (72, 128), generator=generator, dtype=torch.uint8).to(route.device)
+    w = ck.QuantTensor(nibbles, scales(72, row_exponent), element="int4", block=(1, 128), shape=(72, 256))
     out = route.gemm(a, w.T, out_dtype=torch.float32)
     reference.assert_product(to_float64(out), values_of(a), values_of(w).T, 0.0, a_dtype="e4m3", out_dtype="fp32")
 

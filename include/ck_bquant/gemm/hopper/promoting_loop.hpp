@@ -86,7 +86,7 @@ class PromotingLoop {
       if constexpr (by_product) {
         const ScaleTerms* rows = reader.control[slot].row_terms[job.k / Ring::scale_k] + reader.tile_row(job.slab + s);
         const u32 first = Reader::has_odd_row_first();
-        weights.scale_terms[s] = {rows[first][index_in_quad()], rows[1 - first][index_in_quad()], 0, 0};
+        weights.scale_terms[s] = fragment_of(rows[first], rows[1 - first]);
       }
     }
   }
