@@ -96,7 +96,9 @@ def main():
     arguments = parser.parse_args()
 
     wanted = [each for each in comparisons() if each[0] in arguments.sections]
-    gemms = sorted({gemm for *_, variant, baseline in wanted for gemm in (variant, baseline)})
+    # A card stays slower for a while after large GEMMs, so those of one size are timed together.
+    gemms = {gemm for *_, variant, baseline in wanted for gemm in (variant, baseline)}
+    gemms = sorted(gemms, key=lambda gemm: (gemm.m, gemm.n, gemm.k, gemm))
     # One of each kernel, compiled side by side.
     kernels = {(replace(g, m=0, n=g.n % 8, k=0), ck.explain(*g.operands()).config): g for g in gemms}
     with ThreadPoolExecutor() as pool:

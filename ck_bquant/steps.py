@@ -15,6 +15,8 @@ from ck_bquant.quantization import quantize, round_trip
 from ck_bquant.scheme import E8M0, Scheme
 from ck_bquant.tensor import QuantTensor
 
+_ACTIVATION_PASSES = 4
+"""Over the sums, about, in torch's kernels for a gate, a product and a copy."""
 SHIFTED_A, _SHIFTED_B = Scheme("e4m3", (1, 128), E8M0), Scheme("e4m3", (1, -1), E8M0)
 
 
@@ -36,6 +38,8 @@ class Step:
     launches: int = 1
     fixed_bytes: int = 0
     """Moved too, whatever M is."""
+    unshifted: Problem | None = None
+    """For the step that shifts exponents, the problem that it starts from."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,10 @@ class Chain:
             return Chain(self.problem, tuple(steps[:-1])), steps[-1].rounding
         return self, None
 
+    @property
+    def unshifted(self) -> Problem | None:
+        return next((step.unshifted for step in self.steps if step.unshifted), None)
+
     def words(self) -> list[str]:
         return [step.words for step in self.steps]
 
@@ -74,7 +82,8 @@ class Chain:
 
         return self._after("the output is quantized afterwards", replace(p, out_quant=None), finish)
 
-    def without_activation(self) -> Chain:
+    def without_activation(self, dtype: torch.dtype = torch.float32) -> Chain:
+        """`dtype` is that of the sums that it is then applied to."""
         if not (activation := self.problem.activation):
             return self
         chain = self.without_out_quant()
@@ -82,8 +91,8 @@ class Chain:
         def finish(sums: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
             return out.copy_(activation.function(sums).view(out.shape))
 
-        inner = replace(chain.problem, activation=None, out=Strided(torch.float32, (self.problem.n, 1)))
-        return chain._after(f"{activation.name} runs afterwards", inner, finish)
+        inner = replace(chain.problem, activation=None, out=Strided(dtype, (self.problem.n, 1)))
+        return chain._after(f"{activation.name} runs afterwards", inner, finish, _ACTIVATION_PASSES)
 
     def with_quantized_a(self) -> Chain:
         p = self.problem
@@ -127,7 +136,7 @@ class Chain:
         b = Quantized.made_by(_SHIFTED_B, (p.n, p.k), torch.float32, p.device).transposed()
         words = "blocks first take their neighbours' exponents, and bf16 takes over if that loses too much"
         moved = p.m * (p.k * (p.a_data.dtype.itemsize + 1) + p.n // 4)
-        step = Step(words, moved, None, launches=4, fixed_bytes=2 * p.n * p.k)
+        step = Step(words, moved, None, launches=4, fixed_bytes=2 * p.n * p.k, unshifted=p)
         return Chain(replace(p, a=a, b=b, a_quant=None), (*self.steps, step))
 
     def transposed(self) -> Chain:
@@ -146,7 +155,7 @@ class Chain:
         moved = inner.m * inner.k * (self.problem.a_data.dtype.itemsize + inner.a_data.dtype.itemsize)
         return Chain(inner, (*self.steps, Step(words, moved, around, rounding)))
 
-    def _after(self, words: str, inner: Problem, finish: Callable[[torch.Tensor, Any], Any]) -> Chain:
+    def _after(self, words: str, inner: Problem, finish: Callable[[torch.Tensor, Any], Any], passes: int = 2) -> Chain:
         shape, dtype, device = (inner.m, inner.out_columns), inner.out.dtype, inner.device
 
         def around(run: Runner) -> Runner:
@@ -154,7 +163,7 @@ class Chain:
                 run(a, b, bias, offsets, torch.empty(shape, dtype=dtype, device=device)), out
             )
 
-        return Chain(inner, (*self.steps, Step(words, 2 * shape[0] * shape[1] * dtype.itemsize, around)))
+        return Chain(inner, (*self.steps, Step(words, passes * shape[0] * shape[1] * dtype.itemsize, around)))
 
 
 def _as_matrix(a: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:

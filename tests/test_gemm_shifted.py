@@ -17,6 +17,7 @@ CASES = {
         shape=(300, 520, 288), a="bf16", a_quant="mxfp8", bias="bf16"
     ),
     "hopper_m32_n64_k256_w4_s3_split2_swap_shift": MX.but(shape=(3, 2312, 2336), layout="RCC", bias="fp32"),
+    "hopper_m128_n128_k128_w8_s3_swap_shift": MX.but(shape=(90, 272, 320), activation="swiglu", bias="bf16"),
     "hopper_m96_n128_k128_w8_s3_swap_shift": MX.but(shape=(140, 104, 1120), a="fp16", a_quant="mxfp8", out="bf16"),
 }
 
@@ -88,6 +89,14 @@ def test_a_harmless_loss_takes_no_second_gemm(route):
     out, exact = to_float64(route.gemm(a, w.T)), values_of(a) @ values_of(w).T
     assert (out[0, 0], exact[0, 0]) == (0, 2.0**-30)
     assert np.linalg.norm(out - exact) <= 4e-3 * np.linalg.norm(exact)
+
+
+@on(SHIFTED)
+def test_out_quant_follows_the_activation(route):
+    a, w = (ck.quantize(each.to(route.device), "mxfp8") for each in operands(n=128))
+    out = route.gemm(a, w.T, activation="swiglu", out_quant="mxfp8")
+    expected = ck.quantize(route.gemm(a, w.T, activation="swiglu"), "mxfp8")
+    assert torch.equal(out.dequantize(), expected.dequantize())
 
 
 @on(SHIFTED)

@@ -48,11 +48,11 @@ class GpuBackend:
         target = self.machine.target(problem.device)
         planned = plan(problem, target, config)
         try:
-            return self._bound(problem, planned)
+            return self._bound(planned)
         except RuntimeError:
             if not planned.is_tuned:
                 raise
-            return self._bound(problem, untuned_plan(problem, target))  # the table's config does not build here
+            return self._bound(untuned_plan(problem, target))  # the table's config does not build here
 
     def warm(self, problem: Problem, max_m: int) -> None:
         from ck_bquant.gpu.warmup import launches_up_to  # the quantizers import this module
@@ -61,10 +61,10 @@ class GpuBackend:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda launch: self.machine.bind(launch, problem.device), launches))
 
-    def _bound(self, problem: Problem, planned: Plan) -> Runner:
-        if planned.shifts:
+    def _bound(self, planned: Plan) -> Runner:
+        if problem := planned.chain.unshifted:
             starts = [self.machine.bind(launch, problem.device) for launch in shifted_launches(problem, planned)]
-            return shifted_runner(problem, planned.pipeline.target, starts)
+            return planned.chain.around(shifted_runner(problem, planned.pipeline.target, starts))
         left = planned.chain.problem
         start = self.machine.bind(launch_of(planned.pipeline, left), left.device)
         outer_steps, rounding = planned.chain.split_at_rounding()

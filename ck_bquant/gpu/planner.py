@@ -39,10 +39,6 @@ class Plan:
     is_tuned: bool = False
 
     @property
-    def shifts(self) -> bool:
-        return Fusion.shift in self.pipeline.config.fusion
-
-    @property
     def estimate_us(self) -> float:
         return self.pipeline.estimate_us(Sizes.of(self.chain.problem)) + _steps_us(self.chain)
 
@@ -171,11 +167,11 @@ def _route(problem: Problem, target: Target, name: str, fusion: Fusion) -> _Rout
     kind, chain, a = PIPELINE_TYPES[name], Chain(problem), _fp8_a(problem)
     if Fusion.qout not in fusion:
         chain = chain.without_out_quant()
-    if not _fuses_activation(problem):
-        chain = chain.without_activation()
     shifts = fusion == Fusion.swap | Fusion.shift and _can_shift(problem)
+    if not shifts and not _fuses_activation(problem):
+        chain = chain.without_activation()
     if shifts:
-        chain = chain.with_shifted_exponents()
+        chain = chain.without_activation(torch.bfloat16).with_shifted_exponents()
     elif Fusion.wide in fusion or not (a and kind.multiplies_fp8(a, QuantizedType.of(problem.b, -2))):
         chain = chain.with_dense_a()
     elif Fusion.qin not in fusion:
@@ -187,7 +183,10 @@ def _route(problem: Problem, target: Target, name: str, fusion: Fusion) -> _Rout
 
     left, schemes = chain.problem, "FP8 in blocks of 32, 64 or 128 along a row, with fp32 or e8m0 scales"
     needs = [
-        (Fusion.shift not in fusion or shifts, "MXFP8 in aligned rows along K, a plain bf16 output, and swap"),
+        (
+            Fusion.shift not in fusion or shifts,
+            "MXFP8 in aligned rows along K, a bf16 output in aligned rows, and swap",
+        ),
         *kind.needs(left, target),
         (Fusion.qin not in fusion or _is_fusable(left.a_quant), f"an a_quant of {schemes}"),
         (Fusion.qout not in fusion or _is_fusable(left.out_quant), f"an out_quant of {schemes}"),
@@ -219,7 +218,8 @@ def _can_shift(problem: Problem) -> bool:
     types = KernelProblem.of(problem)
     if not (_fp8_a(problem) == types.b == _MXFP8 and types.a_layout is types.b_layout is Layout.along_k):
         return False
-    is_plain = not (problem.offsets or problem.activation or problem.out_quant) and types.aligned_out_rows
+    sums = Chain(problem).without_out_quant().without_activation(torch.bfloat16).problem
+    is_plain = not problem.offsets and KernelProblem.of(sums).aligned_out_rows
     fits = problem.k % _MXFP8.block_k == 0 and types.token_bytes <= 2 and types.out_dtype == torch.bfloat16
     return is_plain and fits and a_matrix(problem) is not None and b_matrix(problem.b) is not None
 

@@ -55,7 +55,7 @@ class _OnlyIfAsked(Hopper):
 
 
 def shifted_launches(problem: Problem, planned: Plan) -> list[Launch]:
-    """In their order, for a plan of `problem` that takes this route."""
+    """In their order. `problem` is the one that the plan shifts."""
     target, exact = planned.pipeline.target, Chain(problem).with_dense_a().problem
     chosen = untuned_plan(exact, target, Hopper.name).pipeline
     dtype, scheme = problem.a_data.dtype, problem.a_quant

@@ -41,16 +41,13 @@ def launches_up_to(problem: Problem, target: Target, max_m: int) -> list[Launch]
 
 def launches_of(problem: Problem, planned: Plan) -> Iterator[Launch]:
     """The GEMM's kernel, and the quantizers of the steps around it."""
-    if planned.shifts:
-        yield from shifted_launches(problem, planned)
-        return
-    left = planned.chain.problem
-    yield launch_of(planned.pipeline, left)
+    left, unshifted = planned.chain.problem, planned.chain.unshifted
+    yield from shifted_launches(unshifted, planned) if unshifted else [launch_of(planned.pipeline, left)]
 
     recorder = Recorder(planned.pipeline.target)
     kernels = QuantKernels(recorder, problem.device)
     _, rounding = planned.chain.split_at_rounding()
-    is_served = bool(rounding and kernels.scratch_writer(rounding) and rounding.problem.a_quant)
+    is_served = unshifted or (rounding and kernels.scratch_writer(rounding) and rounding.problem.a_quant)
     if problem.a_quant and not left.a_quant and not is_served:
         a = _stand_in(problem.m, problem.k, problem.a_data)
         if isinstance(left.a, Quantized):

@@ -14,7 +14,7 @@ from ck_bquant.gpu.launch import Launch
 from ck_bquant.gpu.outputs import QuantizedOutput, ScratchWriter
 from ck_bquant.gpu.planner import bucket_of
 from ck_bquant.gpu.quant.launches import Job, grid_type
-from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, band_policy, span_policy, whole_row_policy
+from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, PIECE, band_policy, span_policy, whole_row_policy
 from ck_bquant.groups import padded_rows
 from ck_bquant.packing import aligned_pitch, ceil_div, round_up
 from ck_bquant.problem import Quantized, Strided
@@ -207,7 +207,9 @@ class QuantKernels:
         """Unlike torch's copy, it lets the next kernel start early."""
         pitch = aligned_pitch(shape[1], x.dtype)
         operands = {"x": x, "out": Strided(x.dtype, (pitch, 1))}
-        job = Job(shape, operands, span_policy(shape[1], 1, _FOR_FEW_VALUES), _FOR_FEW_VALUES)
+        # Where columns are contiguous, a wave takes 16 rows, so that each of its loads meets few cache lines.
+        policy = span_policy(2 * PIECE if x.strides[0] == 1 else shape[1], 1, _FOR_FEW_VALUES)
+        job = Job(shape, operands, policy, _FOR_FEW_VALUES)
         start = self._bind(job.over_rows("elementwise", f"Copy<{FLOAT_DTYPES[x.dtype]}, aligned>"))
         return ScratchWriter(start, shape[0] * pitch)
 

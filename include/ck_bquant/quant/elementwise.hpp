@@ -25,11 +25,14 @@ struct ScaleGrid {
   }
 };
 
+// To rows that start on 16 bytes and are padded to them, so that whole pieces can be stored.
 template <class X, bool aligned>
 struct Copy {
+  static_assert(sizeof(Piece<X>) == 16);
+
   template <Policy policy>
   CK_DEVICE static void run(const QuantArgs& args, const RowTile<policy>& tile) {
-    tile.template store<X, aligned>(args.out, tile.template load<X, aligned>(args.x));
+    tile.template store<X, true>(args.out, tile.template load<X, aligned>(args.x));
   }
 };
 
