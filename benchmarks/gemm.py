@@ -11,7 +11,7 @@ import multiprocessing
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 import torch
 from contenders import FORMATS, OURS, OURS_UNTUNED, ours, peers_of
@@ -22,6 +22,7 @@ STANDARD_GRID = Path(__file__).parents[1] / "tuning" / "llama3_8b.csv"
 M_RANGES = ((1, 16), (17, 256), (257, 1 << 30))
 # Quantization alone gives about 0.1. This only makes sure that each contender computes the product.
 MAX_ERROR = 0.2
+SECONDS = 0.03
 
 
 def read_grid(path):
@@ -46,6 +47,14 @@ def checked_calls(name, shape, sizes, contenders):
             error = float((calls[0]() - expected).norm() / expected.norm())
             assert error < MAX_ERROR, f"{contender} is off by {error} on {name}, M = {m}, {shape}"
         yield m, by_name
+
+
+def times_of(contenders):
+    """A card slows down as it works, so they take turns forwards and then backwards."""
+    times = defaultdict(list)
+    for contender in [*contenders, *reversed(contenders)]:
+        times[contender].append(time_calls(contenders[contender], "cuda", SECONDS))
+    return {contender: fmean(each) for contender, each in times.items()}
 
 
 def compile_kernels(*job):
@@ -97,8 +106,8 @@ def main():
         writer.writerow(("format", "contender", "m", "n", "k", "us"))
         for name, shape, *rest in jobs:
             for m, contenders in checked_calls(name, shape, *rest):
-                for contender, calls in contenders.items():
-                    rows.append((name, contender, m, *shape, round(time_calls(calls, "cuda"), 2)))
+                for contender, us in times_of(contenders).items():
+                    rows.append((name, contender, m, *shape, round(us, 2)))
                     writer.writerow(rows[-1])
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}", *summary(rows), sep="\n")
 

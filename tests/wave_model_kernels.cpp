@@ -30,8 +30,7 @@ static Barrier& barrier() { return view_as<Barrier>(shared_memory() + 8192); }
 static void set_up_barrier() {
   if (thread_index() == 0) barrier().init(1);
   publish_barriers();
-  arrive_in_cluster();
-  wait_for_cluster();
+  sync_cluster();
 }
 
 static void load_and_wait(const TensorMap& map, int x, int y, int bytes) {

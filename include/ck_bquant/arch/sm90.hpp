@@ -16,10 +16,8 @@ CK_DEVICE int cluster_rank() {
   return rank;
 }
 
-// Every thread of the cluster arrives, and those that need to then wait. That orders barrier initialisation, and no
-// other memory.
-CK_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-CK_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Waits for every thread of the cluster. It orders barrier initialisation, and no other memory.
+CK_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 // Waits for `threads` threads on barrier `id` (1 to 15).
 CK_DEVICE void sync_group(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }

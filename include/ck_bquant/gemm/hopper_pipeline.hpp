@@ -58,10 +58,7 @@ class HopperPipeline {
     if (Scheduler::is_grouped && wave == queue_wave && arch::elect_lane())
       shared.queue.init(threads / arch::wave_size - 1);
     arch::sync_block();
-    if constexpr (is_clustered) {
-      arch::arrive_in_cluster();
-      if (wave < policy.waves || policy.multicast > 1) arch::wait_for_cluster();
-    }
+    if constexpr (is_clustered) arch::sync_cluster();
 
     if (wave < policy.waves) {
       if constexpr (moves_registers) arch::grow_registers<policy.multiplier_registers>();

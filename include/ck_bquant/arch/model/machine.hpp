@@ -88,8 +88,6 @@ struct Lane {
   jmp_buf* context = nullptr;
   void* operands = nullptr;  // of the wave-wide instruction that it is in
   bool wgmma_fenced = false;
-  u32 cluster_generation = 0;      // of the cluster's barrier, when it arrived there
-  bool waits_for_cluster = false;  // it has arrived there, and not yet waited
   CommitQueue<Copy> copies;
   CommitQueue<Wgmma> wgmmas;
   std::vector<BoxStore> box_stores;

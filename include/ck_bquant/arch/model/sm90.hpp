@@ -30,8 +30,7 @@ struct alignas(64) TensorMap {
 };
 
 int cluster_rank();
-void arrive_in_cluster();
-void wait_for_cluster();
+void sync_cluster();
 void sync_group(int id, int threads);
 bool elect_lane();
 

@@ -46,7 +46,6 @@ void exit_thread() {
   // Barriers over a whole block or cluster wait only for the threads that are left.
   Block& block = *self->block;
   if (--block.live_threads == block.barriers[0].arrived) block.barriers[0].release();
-  cluster.barrier.arrived -= self->waits_for_cluster && self->cluster_generation == cluster.barrier.generation;
   if (--cluster.live_threads == cluster.barrier.arrived) cluster.barrier.release();
   if (block.live_threads == 0) check_exited_block(block);
 }
@@ -137,18 +136,7 @@ void sync_group(int id, int threads) {
   meet("sync_group", self->block->barriers[id], threads);
 }
 
-void arrive_in_cluster() {
-  if (self->waits_for_cluster) fail("a second arrive_in_cluster without a wait_for_cluster");
-  self->waits_for_cluster = true;
-  self->cluster_generation = cluster.barrier.generation;
-  if (++cluster.barrier.arrived == cluster.live_threads) cluster.barrier.release();
-}
-
-void wait_for_cluster() {
-  if (!self->waits_for_cluster) fail("wait_for_cluster without arrive_in_cluster");
-  sleep_while({"wait_for_cluster", &cluster.barrier.generation, ~0u, self->cluster_generation});
-  self->waits_for_cluster = false;
-}
+void sync_cluster() { meet("sync_cluster", cluster.barrier, cluster.live_threads); }
 
 u8* shared_memory() { return self->block->shared; }
 u32 shared_address(const void* pointer) { return checked_address("shared_address", pointer, 0, 1); }
