@@ -1,0 +1,45 @@
+"""Draws the CSV of benchmarks/gemm.py as the best peer's time over ours.
+
+python benchmarks/plot.py gemm.csv docs/gemm.svg
+"""
+
+import argparse
+from pathlib import Path
+
+import matplotlib as mpl
+import pandas as pd
+from contenders import OURS, OURS_UNTUNED
+from matplotlib.figure import Figure
+
+
+def speedups(times):
+    table = times.pivot_table(index=["format", "n", "k", "m"], columns="contender", values="us", sort=False)
+    best_peer = table.drop(columns=[OURS, OURS_UNTUNED]).min(axis="columns")
+    return (best_peer / table[OURS]).rename("speedup").reset_index()
+
+
+def figure_of(cells):
+    formats = cells.groupby("format", sort=False)
+    figure = Figure(figsize=(2.4 * len(formats), 3.2), layout="constrained")
+    panels = figure.subplots(1, len(formats), sharey=True, squeeze=False)[0]
+    for panel, (name, of_format) in zip(panels, formats, strict=True):
+        for (n, k), line in of_format.groupby(["n", "k"]):
+            panel.plot("m", "speedup", ".-", data=line.sort_values("m"), label=f"{n} x {k}")
+        panel.axhline(1, color="black", linewidth=0.8)
+        panel.set(title=name, xlabel="M", xscale="log")
+    panels[0].set(ylabel="best peer's time over ours", ylim=(0, None))
+    panels[0].legend(title="N x K", fontsize="x-small", ncols=2, columnspacing=0.6, handlelength=1, loc="lower left")
+    return figure
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("times", type=Path)
+    parser.add_argument("picture", type=Path)
+    arguments = parser.parse_args()
+    with mpl.rc_context({"svg.fonttype": "none"}):
+        figure_of(speedups(pd.read_csv(arguments.times))).savefig(arguments.picture)
+
+
+if __name__ == "__main__":
+    main()
