@@ -11,6 +11,9 @@ from ck_bquant.problem import Quantized, Strided
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
 
+SCRATCH_ALIGNMENT = 512
+"""Of each part of a shared allocation, as that of a tensor of its own."""
+
 
 @dataclass(frozen=True)
 class ScratchWriter:

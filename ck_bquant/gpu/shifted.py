@@ -11,6 +11,7 @@ from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.gpu.arguments import TensorView
 from ck_bquant.gpu.instance import launch_of, view_of
 from ck_bquant.gpu.launch import Instance, Launch
+from ck_bquant.gpu.outputs import SCRATCH_ALIGNMENT
 from ck_bquant.gpu.pipelines.hopper import Hopper
 from ck_bquant.gpu.planner import Plan, untuned_plan
 from ck_bquant.gpu.target import Target
@@ -20,7 +21,6 @@ from ck_bquant.steps import SHIFTED_A, Chain
 from ck_bquant.tensor import QuantTensor
 
 _THREADS, _BLOCKS_PER_SM, _SHARED_BYTES = 512, 2, 128
-_SCRATCH_ALIGNMENT = 512
 _OPERANDS = ("a", "a_scales", "b", "b_scales", "out")
 _SCRATCH = (
     *("a_codes", "a_exponents", "b_codes", "b_exponents", "wide_a"),
@@ -101,7 +101,7 @@ def _scratch_layout(problem: Problem, blocks: int) -> tuple[list[int], int]:
     m, n, k = problem.m, problem.n, problem.k
 
     def packed(start: int, *sizes: int) -> list[int]:
-        return list(itertools.accumulate((round_up(size, _SCRATCH_ALIGNMENT) for size in sizes), initial=start))
+        return list(itertools.accumulate((round_up(size, SCRATCH_ALIGNMENT) for size in sizes), initial=start))
 
     *shifted, end = packed(0, m * k, m * ceil_div(k, SHIFTED_A.block[1]), n * k, n)
     *sums, end = packed(max(end, packed(0, 2 * m * k)[-1]), 16 * blocks, 16 * blocks, 8 * blocks, 4)

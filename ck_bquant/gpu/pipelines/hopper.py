@@ -60,7 +60,6 @@ class Hopper(Pipeline):
 
     @classmethod
     def candidates(cls, problem: KernelProblem, target: Target, *, exhaustive: bool) -> Iterator[Config]:
-        is_fp8 = problem.has_token_scales
         clusters = [*((split_k, 1) for split_k in (1, 2, 3, 4, 8)), (1, 2)]
         for m, (n, waves), (split_k, multicast), blocks in itertools.product(
             _WIDTHS, _ROWS_AND_WAVES, clusters, (1, 2)
@@ -70,18 +69,19 @@ class Hopper(Pipeline):
             prefetch_k = 0 if problem.is_grouped else 512 if weight_bytes <= 8192 else 256
             config = Config(cls.name, m, n, 128, waves, _MOST_STAGES, split_k, multicast, blocks, prefetch_k)
             pointless = (
-                blocks > 1 and (m > (16 if n == 256 else 64) or waves > 8 or config.split_k > 2),
-                config.split_k > 2 and (m > 128 or waves > 8 or problem.transposed),
-                config.split_k > 4 and n > 64,
-                config.multicast > 1 and m < 48,
+                blocks > 1 and (m > (16 if n == 256 else 64) or waves > 8 or split_k > 2),
+                split_k > 2 and (m > 128 or waves > 8 or problem.transposed),
+                split_k > 4 and n > 64,
+                multicast > 1 and m < 48,
                 m == 112 and not problem.transposed,
                 (n, waves) == (128, 4) and m > 128,
                 problem.transposed and (m < 32 or n > 128 * waves // 8),
             )
             if any(pointless):
                 continue
+            light_bytes = 224 if problem.has_token_scales else 160
             # A light stage is over so soon that its barriers count.
-            is_light = m * problem.token_bytes + n * problem.b.element.bits // 8 <= (224 if is_fp8 else 160)
+            is_light = m * problem.token_bytes + n * problem.b.element.bits // 8 <= light_bytes
             is_light &= problem.scale_run(128) == 128
             # Take the longest stages of which enough fit.
             fitted = (cls(problem, replace(config, k=k), target).fitted() for k in (256, 128, 64)[not is_light :])
@@ -112,7 +112,7 @@ class Hopper(Pipeline):
             (c.k in (64, 128, 256) and c.k * p.token_bytes >= 128, "k of 128 or 256, or 64 for 16-bit A"),
             (2 <= c.stages <= 32, "2 to 32 stages"),
             (
-                c.cluster == c.split_k <= 8 or (c.cluster, c.split_k) == (2, 1),
+                c.split_k <= 8 and c.multicast <= 2 and 1 in (c.split_k, c.multicast),
                 "a split up to 8, or a multicast of 2",
             ),
             (c.cluster == 1 or not p.is_grouped, "no split or multicast for groups"),
@@ -170,13 +170,8 @@ class Hopper(Pipeline):
         c, p, layout = self.config, self.problem, self.layout
         tiles = sizes.likely_m_tiles(c.m) * ceil_div(sizes.n, c.n * c.multicast) * c.cluster
         # Clusters stay within a group of 16 or 18 multiprocessors, so those of three or more leave some out.
-        usable = (
-            max(
-                1,
-                self.target.multiprocessors * (1 if c.cluster <= 2 else 0.89 if c.cluster == 3 else 0.91) // c.cluster,
-            )
-            * c.cluster
-        )
+        usable_share = {1: 1, 2: 1, 3: 0.89}.get(c.cluster, 0.91)
+        usable = max(1, self.target.multiprocessors * usable_share // c.cluster) * c.cluster
         per_sm = math.ceil(tiles / usable) if sizes.groups == 1 else max(1, tiles / usable + 0.5)
         # Behind a different kernel, blocks crowd onto the multiprocessors that come free first.
         per_sm = max(per_sm, c.blocks_per_sm)

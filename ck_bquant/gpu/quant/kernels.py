@@ -11,7 +11,7 @@ from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, FLOAT_DTYPES
 from ck_bquant.gpu.backend import Machine
 from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.launch import Launch
-from ck_bquant.gpu.outputs import QuantizedOutput, ScratchWriter
+from ck_bquant.gpu.outputs import SCRATCH_ALIGNMENT, QuantizedOutput, ScratchWriter
 from ck_bquant.gpu.planner import bucket_of
 from ck_bquant.gpu.quant.launches import Job, grid_type
 from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, PIECE, band_policy, span_policy, whole_row_policy
@@ -27,7 +27,6 @@ _FP8_ELEMENTS = tuple(name for name, element in ELEMENTS.items() if element.is_f
 _FLOAT_ELEMENTS = (*_FP8_ELEMENTS, "e2m1")
 _ROW_GROUP_BAND = 32  # any height serves row-wise blocks
 _PARTIALS_PER_MULTIPROCESSOR = 8
-_SCRATCH_ALIGNMENT = 512  # as that of a tensor of its own
 _DEFAULT = QuantizeConfig()
 # Up to this many values, a GEMM waits for one thread's chain of instructions rather than for memory.
 _FEW_VALUES, _FOR_FEW_VALUES = 1 << 21, QuantizeConfig(threads=128, pieces=1)
@@ -128,7 +127,7 @@ class QuantKernels:
             scheme = _with_scale_dtype(problem.a_quant, x)
             output = QuantizedOutput(shape, scheme, self.device)
             start = self._quantize_plain_rows(shape, x, scheme, output, config)
-            offset = round_up(output.data_bytes, _SCRATCH_ALIGNMENT)
+            offset = round_up(output.data_bytes, SCRATCH_ALIGNMENT)
             size = offset + output.scales_bytes
         return None if start is None else ScratchWriter(start, ceil_div(size, x.dtype.itemsize), offset)
 

@@ -1,8 +1,7 @@
 // The `shift` route, which runs MXFP8 x MXFP8 on the FP8 instruction without stopping it every 32 of K.
 //
-// 1. ShiftKernel gives each 128 of a token, and each whole row of weights, the largest exponent of its blocks. Codes
-// that
-//    become subnormal may lose bits, so it also sums the squares of what was kept and of what was lost.
+// 1. ShiftKernel gives each 128 of a token, and each whole row of weights, the largest exponent of its blocks.
+//    Codes that become subnormal may lose bits, so it also sums the squares of what was kept and of what was lost.
 // 2. An FP8 GEMM multiplies the shifted operands.
 // 3. MeasureKernel sums the squares of a part of the result.
 // 4. VerdictKernel bounds the error from these sums. If the bound is too high, it widens A to bf16.
