@@ -4,7 +4,17 @@ import functools
 from dataclasses import replace
 
 from ck_bquant.formats import ACTIVATION_DTYPES
-from ck_bquant.gpu.arguments import OPERANDS, TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, GemmArgs, GroupStrides, TensorView
+from ck_bquant.gpu.arguments import (
+    OPERANDS,
+    TENSOR_MAP_ALIGNMENT,
+    TENSOR_MAP_BYTES,
+    TENSOR_MAPS,
+    Divisor,
+    Divisors,
+    GemmArgs,
+    GroupStrides,
+    TensorView,
+)
 from ck_bquant.gpu.config import NO_FUSION, Config
 from ck_bquant.gpu.cxx_types import quantized_type, scheme_type
 from ck_bquant.gpu.launch import Instance, Launch
@@ -12,8 +22,6 @@ from ck_bquant.gpu.operands import KernelProblem, QuantizedType
 from ck_bquant.gpu.pipelines import Pipeline, Sizes
 from ck_bquant.packing import ceil_div, round_up
 from ck_bquant.problem import Problem, Quantized, Strided
-
-_HOPPER_MAPS = 3
 
 _SOURCE = """\
 {includes}
@@ -70,7 +78,7 @@ def instance_of(pipeline: Pipeline) -> Instance:
 def launch_of(pipeline: Pipeline, problem: Problem, out_scales: Strided | None = None) -> Launch:
     """`out_scales` is for a kernel that reads them; those of `out_quant` follow from the problem."""
     maps = pipeline.tensor_maps(problem)
-    start = _HOPPER_MAPS * TENSOR_MAP_BYTES if maps else 0
+    start = len(TENSOR_MAPS) * TENSOR_MAP_BYTES if maps else 0
     packed = bytes(start) + bytes(_arguments(pipeline, problem, out_scales))
     return Launch(
         instance=instance_of(pipeline),
@@ -104,8 +112,21 @@ def _arguments(pipeline: Pipeline, problem: Problem, out_scales: Strided | None)
         k=problem.k,
         n=problem.n // pipeline.problem.halves,
         groups=problem.groups,
-        raster=pipeline.config.raster,
         prefetch_k=pipeline.config.prefetch_k,
+        divisors=Divisors() if problem.offsets else _divisors(pipeline, Sizes.of(problem)),
+    )
+
+
+def _divisors(pipeline: Pipeline, sizes: Sizes) -> Divisors:
+    c = pipeline.config
+    m_tiles, n_tiles = ceil_div(sizes.m, c.m), ceil_div(sizes.n, c.n * c.multicast)
+    height = min(c.raster, m_tiles)
+    return Divisors(
+        band_tiles=Divisor.of(height * n_tiles),
+        band_height=Divisor.of(height),
+        last_band_height=Divisor.of(m_tiles % height or height),
+        m_tiles=Divisor.of(m_tiles),
+        parts=Divisor.of(ceil_div(pipeline.blocks(sizes), m_tiles)),
     )
 
 

@@ -59,6 +59,13 @@ CK_HOST_DEVICE constexpr T ceil_div(T dividend, T divisor) {
 }
 CK_HOST_DEVICE constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
 
+// Divides numbers below 2^31 by one multiplication. ck_bquant/gpu/arguments.py makes them.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  CK_DEVICE u32 quotient_of(u32 dividend) const { return u32(u64(dividend) * multiplier >> shift); }
+};
+
 // A block size that no index reaches. Any tile divides it.
 inline constexpr int whole_axis = 0;
 

@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from ck_bquant.gpu.arguments import OPERANDS, TENSOR_MAP_BYTES
+from ck_bquant.gpu.arguments import OPERANDS, TENSOR_MAP_BYTES, TENSOR_MAPS
 from ck_bquant.gpu.config import Config
 from ck_bquant.gpu.launch import TensorMap
 from ck_bquant.gpu.operands import WHOLE_AXIS, ByteMatrix, KernelProblem, Layout, QuantizedType, a_matrix, b_matrix
@@ -212,18 +212,21 @@ class Hopper(Pipeline):
         assert a is not None
         assert b is not None
         rows, width = (c.m, c.k) if p.a_layout is Layout.along_k else (c.k, c.m)
-        maps = [_tensor_map(0, "a", a, p.token_bytes, rows // c.multicast, width * p.token_bytes)]
+        tokens = _tensor_map("a", a, p.token_bytes, rows // c.multicast, width * p.token_bytes)
+        has_short_tile = p.a_layout is Layout.along_k and not p.is_grouped
+        maps = _with_short_tile(tokens, a.rows, rows) if has_short_tile else [tokens]
         half = c.n // p.halves
-        if p.b_layout is Layout.shuffled:
-            maps.append(_tensor_map(1, "b", b, 8, half // SLAB_ROWS, self.weight_bytes(SLAB_ROWS, c.k), swizzled=False))
+        if p.b_layout is Layout.across_k:
+            maps.append(_tensor_map("b", b, 1, c.k, self.weight_bytes(1, half)))
         else:
-            rows, width = (half, c.k) if p.b_layout is Layout.along_k else (c.k, half)
-            maps.append(_tensor_map(1, "b", b, 1, rows, self.weight_bytes(1, width)))
+            rows, item = (half // SLAB_ROWS, 8) if p.b_layout is Layout.shuffled else (half, 1)
+            weights = _tensor_map("b", b, item, rows, self.weight_bytes(half // rows, c.k), swizzled=item == 1)
+            maps += _with_short_tile(weights, b.rows // p.halves, rows)
         if layout.stages_out and not p.out_quant:
             rows, width = (problem.n, problem.m) if p.transposed else (problem.m, problem.out_columns)
             out = ByteMatrix(rows, width * 2, max(problem.out.strides[0], width) * 2)
             rows, width = (c.m, c.n // p.rows_per_output // layout.groups)[:: -1 if p.transposed else 1]
-            maps.append(_tensor_map(2, "out", out, 2, _GROUPED_BOX_ROWS if p.is_grouped else rows, width * 2))
+            maps.append(_tensor_map("out", out, 2, _GROUPED_BOX_ROWS if p.is_grouped else rows, width * 2))
         return tuple(maps)
 
     def _requested_lines(self, sizes: Sizes) -> float:
@@ -259,12 +262,12 @@ class Hopper(Pipeline):
 
 
 def _tensor_map(
-    index: int, operand: str, matrix: ByteMatrix, item: int, rows: int, row_bytes: int, *, swizzled: bool = True
+    operand: str, matrix: ByteMatrix, item: int, rows: int, row_bytes: int, *, swizzled: bool = True
 ) -> TensorMap:
     """The map whose box is one panel of SharedTile<rows, row_bytes, swizzled>."""
     panel = math.gcd(row_bytes, 128) if swizzled else row_bytes
     return TensorMap(
-        offset=index * TENSOR_MAP_BYTES,
+        offset=TENSOR_MAPS.index(operand) * TENSOR_MAP_BYTES,
         pointer=OPERANDS.index(operand),
         element_bytes=item,
         shape=(matrix.row_bytes // item, matrix.rows, matrix.matrices),
@@ -272,3 +275,9 @@ def _tensor_map(
         box=(panel // item, rows, 1),
         swizzle=panel if swizzled else 0,
     )
+
+
+def _with_short_tile(whole: TensorMap, rows: int, tile_rows: int) -> list[TensorMap]:
+    """Those of an operand's OperandMaps that its tiles use."""
+    short = replace(whole, offset=whole.offset + TENSOR_MAP_BYTES, box=(whole.box[0], rows % tile_rows, 1))
+    return [whole] * (rows >= tile_rows) + [short] * (rows % tile_rows > 0)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ck_bquant.formats import FLOAT_DTYPES
+from ck_bquant.gpu.arguments import Divisor
 from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.launch import Instance, Launch
 from ck_bquant.gpu.operands import WHOLE_AXIS
@@ -48,15 +49,10 @@ class _QuantArgs(ctypes.Structure):
         *((name, Stack) for name in _OPERANDS),
         ("columns", ctypes.c_int64),
         *((name, ctypes.c_int32) for name in ("rows", "band_out_rows", "groups", "partial_count")),
-        *((name, ctypes.c_uint32 * 3) for name in ("tiles_down", "tiles_across")),
+        *((name, Divisor) for name in ("tiles_down", "tiles_across")),
         ("reversed", ctypes.c_int32),
         ("eps", ctypes.c_float),
     )
-
-
-def _divisor(value: int) -> tuple[int, int, int]:
-    shift = 31 + (value - 1).bit_length()
-    return value, ceil_div(1 << shift, value), shift
 
 
 def grid_type(dtype: torch.dtype, block: tuple[int, int]) -> str:
@@ -125,8 +121,8 @@ class Job:
             **{role: Stack(None, (0, 0, *each.strides)[-3:]) for role, each in self.operands.items()},
             columns=self.shape[-1],
             rows=self.shape[-2],
-            tiles_down=_divisor(tiles[0]),
-            tiles_across=_divisor(tiles[1]),
+            tiles_down=Divisor.of(tiles[0]),
+            tiles_across=Divisor.of(tiles[1]),
             reversed=self.config.raster == "reversed",
             **values,
         )

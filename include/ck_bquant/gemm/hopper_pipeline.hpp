@@ -54,8 +54,8 @@ class HopperPipeline {
       Writer::init(shared.writer_barriers[wave], wave);
       arch::publish_barriers();
     }
-    if (wave == tile_wave) TileProducer::prefetch(args);
-    if (Scheduler::is_grouped && wave == queue_wave && arch::elect_lane())
+    if (wave == tile_wave) TileProducer::prefetch_maps(args);
+    if (Scheduler::is_grouped && wave == spare_wave && arch::elect_lane())
       shared.queue.init(threads / arch::wave_size - 1);
     arch::sync_block();
     if constexpr (is_clustered) arch::sync_cluster();
@@ -72,13 +72,15 @@ class HopperPipeline {
                                                     thread - first_scale_wave * arch::wave_size);
       } else if constexpr (Scheduler::is_grouped) {
         shared.queue.template fill<Scheduler>(args.gemm);
+      } else {
+        TileProducer::prefetch_weights(args, Scheduler(args.gemm));
       }
     }
   }
 
  private:
   static constexpr bool moves_registers = policy.multiplier_registers != 0;
-  static constexpr int tile_wave = policy.waves, queue_wave = tile_wave + 1, first_scale_wave = queue_wave + 1;
+  static constexpr int tile_wave = policy.waves, spare_wave = tile_wave + 1, first_scale_wave = spare_wave + 1;
   static_assert(first_scale_wave + hopper::scale_waves == threads / arch::wave_size);
 
   static CK_DEVICE auto scheduler_of(const Args& args, Shared& shared) {

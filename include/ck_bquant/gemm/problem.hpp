@@ -78,6 +78,12 @@ struct GroupStrides {
   i64 b, scales, zeros, bias;
 };
 
+// What the dense schedulers divide by. A real division would hold up a block's first load by a hundred cycles.
+struct Divisors {
+  Divisor band_tiles, band_height, last_band_height;  // see PersistentScheduler
+  Divisor m_tiles, parts;                             // see BalancedScheduler
+};
+
 // ck_bquant/gpu/arguments.py mirrors this struct. The operands have K along their columns.
 struct GemmArgs {
   TensorView a;  // [M, K]
@@ -93,8 +99,8 @@ struct GemmArgs {
   int m, k;
   int n;  // under an activation with two halves, the rows of B in each
   int groups;
-  int raster;      // tiles along M that run before the next tile along N
   int prefetch_k;  // how much of its weights a block asks L2 for while the previous kernel still runs
+  Divisors divisors;
 };
 
 // Rows of A from m and rows of each half of B from n, short of the ends and within one tile, summed from k to k_end.

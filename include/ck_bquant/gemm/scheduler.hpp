@@ -15,7 +15,7 @@ struct OneWorkAtATime {
   static constexpr bool combines = false;
 };
 
-// Each cluster takes every n-th tile. Tiles run down a band of `raster` tiles of M before they move along N, so that
+// Each cluster takes every n-th tile. Tiles run down a band of a few tiles of M before they move along N, so that
 // the band of A stays in L2 while the weights stream past.
 template <Policy policy, int width>
 class PersistentScheduler {
@@ -32,15 +32,12 @@ class PersistentScheduler {
   CK_DEVICE void advance() { index += u32(arch::block_count()) / cluster; }
 
   CK_DEVICE Work work() const {
+    const Divisors& by = args.divisors;
     const u32 rank = u32(arch::block_index()) % cluster;
-    u32 m_tile = 0, n_tile = index;
-    if (m_tiles > 1) {
-      const u32 band_start = index / (args.raster * n_tiles) * args.raster;
-      const u32 band_height = min<u32>(args.raster, m_tiles - band_start);
-      const u32 in_band = index - band_start * n_tiles;
-      m_tile = band_start + in_band % band_height;
-      n_tile = in_band / band_height;
-    }
+    const u32 band_start = by.band_tiles.quotient_of(index) * by.band_height.value;
+    const Divisor height = band_start + by.band_height.value <= m_tiles ? by.band_height : by.last_band_height;
+    const u32 in_band = index - band_start * n_tiles, n_tile = height.quotient_of(in_band);
+    const u32 m_tile = band_start + in_band - n_tile * height.value;
     const u32 k_tiles = ceil_div<u32>(args.k, policy.tile.k), part = rank % policy.split_k;
     return {.m = int(m_tile * policy.tile.m),
             .m_end = args.m,
@@ -85,11 +82,12 @@ class BalancedScheduler : public OneWorkAtATime {
   CK_DEVICE bool done() const { return false; }
 
   CK_DEVICE Work work() const {
-    const u32 m_tiles = ceil_div<u32>(args.m, policy.tile.m), slabs = ceil_div<u32>(args.n, slab_rows);
-    const u32 parts = arch::block_count() / m_tiles, part = arch::block_index() / m_tiles;
-    const u32 share = slabs / parts, larger_parts = slabs % parts;
+    const Divisors& by = args.divisors;
+    const u32 block = arch::block_index(), slabs = ceil_div<u32>(args.n, slab_rows),
+              part = by.m_tiles.quotient_of(block);
+    const u32 share = by.parts.quotient_of(slabs), larger_parts = slabs - share * by.parts.value;
     const u32 first = part * share + min(part, larger_parts);
-    return {.m = int(arch::block_index() % m_tiles * policy.tile.m),
+    return {.m = int((block - part * by.m_tiles.value) * policy.tile.m),
             .m_end = args.m,
             .n = int(first * slab_rows),
             .n_end = min<int>(args.n, (first + share + (part < larger_parts)) * slab_rows),

@@ -16,13 +16,6 @@ struct Stack {
   }
 };
 
-// Divides numbers below 2^31 by one multiplication.
-struct Divisor {
-  u32 value, multiplier, shift;
-
-  CK_DEVICE u32 quotient_of(u32 dividend) const { return u32(u64(dividend) * multiplier >> shift); }
-};
-
 // Each kernel uses some of the operands. Those that are written have a column stride of 1.
 struct QuantArgs {
   Stack x, residual, weight, offsets, partials, sum, out, scales, band_out, band_scales;

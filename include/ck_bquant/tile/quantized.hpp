@@ -89,17 +89,8 @@ class ScaleCursor {
     return view_as<Vector<typename B::Scale, count>>(scale);
   }
 
-  // Asks L2 for the scales at every `distance` over the next `length` of K.
-  template <int distance>
-  CK_DEVICE void prefetch(int length) const {
-    for (ScaleCursor ahead = *this; !ahead.done() && ahead.k - k < length; ahead.template advance<distance>()) {
-      arch::prefetch_to_l2(ahead.scale);
-      if constexpr (B::has_zeros) arch::prefetch_to_l2(ahead.zero);
-    }
-  }
-
-  // The same for the one scale that lies `distance` further on.
-  CK_DEVICE void prefetch_at(int distance) const {
+  // Asks L2 for the scale that lies `distance` of K further on.
+  CK_DEVICE void prefetch(int distance) const {
     if (k + distance >= k_end) return;
     const int blocks = block_index_of(distance, B::block.k);
     arch::prefetch_to_l2(scale + blocks * scale_stride);

@@ -21,16 +21,11 @@ class ScaleStream {
     for (int row = 0; row < rows; ++row) cursors[row] = cursor_of(row);
   }
 
-  CK_DEVICE void prefetch(int length) const {
+  // Asks L2 for what load() will read after `later` more calls. A cache line holds either a row's runs or neighbouring
+  // threads' rows, so each thread asks for one run.
+  CK_DEVICE void prefetch(u32 thread, int later = 0) const {
     CK_UNROLL
-    for (int row = 0; row < rows; ++row) cursors[row].template prefetch<skip_k ? runs * run_k + skip_k : run_k>(length);
-  }
-
-  // Asks L2 for the batch after the next. Neighbouring threads' rows share their cache lines, so each thread asks for
-  // one run.
-  CK_DEVICE void prefetch_next(u32 thread) const {
-    CK_UNROLL
-    for (int row = 0; row < rows; ++row) cursors[row].prefetch_at((runs + thread % runs) * run_k);
+    for (int row = 0; row < rows; ++row) cursors[row].prefetch(later * (runs * run_k + skip_k) + thread % runs * run_k);
   }
 
   CK_DEVICE void load(Batch& batch) {

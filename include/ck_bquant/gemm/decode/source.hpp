@@ -63,7 +63,7 @@ class Source {
     const int row = thread / halves;
     const ByteMatrix matrix = weight_matrix(args, work, thread % halves);
     if (row < matrix.rows && bytes > 0) arch::prefetch_range_to_l2(matrix.first + row * matrix.pitch, bytes);
-    row_stream.prefetch(args.prefetch_k);
+    for (int turn = 0; turn * turn_k < args.prefetch_k; ++turn) row_stream.prefetch(thread, turn);
   }
 
   CK_DEVICE void fetch_next(Stage& stage, LaneScales& scales) {

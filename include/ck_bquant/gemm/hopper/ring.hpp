@@ -15,9 +15,16 @@ inline constexpr int scale_waves = 2;
 // Partial sums move to fp32 at least this often, as the FP8 instruction keeps only about 13 bits of a sum.
 inline constexpr int longest_run = 128;
 
-// ck_bquant/gpu/instance.py builds this struct. A map's box is one panel of its SharedTile.
+// A map's box is one panel of its SharedTile. A row outside the matrix takes the copy engine several times as long as
+// one inside, so a last tile that is short has a box of its own. The rows that it leaves stale feed no stored output.
+struct OperandMaps {
+  arch::TensorMap whole, short_tile;
+};
+
+// ck_bquant/gpu/instance.py builds this struct.
 struct Args {
-  arch::TensorMap a_map, b_map, out_map;
+  OperandMaps a_maps, b_maps;
+  arch::TensorMap out_map;
   GemmArgs gemm;
 };
 

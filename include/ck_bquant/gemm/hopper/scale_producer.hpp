@@ -53,9 +53,9 @@ class ScaleProducer {
                               {work.m_end, work.k_end});
       });
       if constexpr (Problem::is_swapped) {
-        token_stream.prefetch(args.prefetch_k);
+        token_stream.prefetch(thread);
       } else if constexpr (!Scheduler::is_grouped) {
-        row_stream.prefetch(args.prefetch_k);
+        row_stream.prefetch(thread);
       }
       arch::wait_for_previous_kernel();
 
@@ -64,7 +64,7 @@ class ScaleProducer {
         typename TokenStream::Batch token_scales;
         row_stream.load(row_scales);
         token_stream.load(token_scales);
-        if constexpr (is_outrun) row_stream.prefetch_next(thread);
+        if constexpr (is_outrun) row_stream.prefetch(thread, 1);
         CK_UNROLL
         for (int s = 0; s < batch; ++s, k += policy.tile.k, cursor.advance()) {
           if (k >= work.k_end) break;

@@ -5,97 +5,138 @@
 
 namespace ck_bquant::hopper {
 
+// The boxes that make up one operand's tiles. `shares` blocks load a whole tile together; the first loads a short one.
+template <class Tile, int element_bytes, int shares>
+class TileBoxes {
+ public:
+  CK_DEVICE TileBoxes(const OperandMaps& maps, int rows_left)
+      : rows(min(rows_left, Tile::rows)), map(rows < Tile::rows ? maps.short_tile : maps.whole) {}
+
+  CK_DEVICE int bytes() const { return rows * Tile::row_bytes; }
+
+  CK_DEVICE void prefetch(int x, int y) const {
+    for_each(x, y, [&](u32, int box_x, int box_y) { arch::prefetch_box(map, box_x, box_y); });
+  }
+
+  CK_DEVICE void load(u8* tile, int x, int y, int group, arch::Barrier& full) const {
+    for_each(x, y, [&](u32 offset, int box_x, int box_y) {
+      if constexpr (shares == 1) {
+        arch::load_box(tile + offset, map, box_x, box_y, group, full);
+      } else {
+        arch::multicast_box(tile + offset, map, box_x, box_y, full, (1 << shares) - 1);
+      }
+    });
+  }
+
+ private:
+  template <class Visit>
+  CK_DEVICE void for_each(int x, int y, Visit visit) const {
+    const int first_row = shares == 1 ? 0 : arch::cluster_rank() * (Tile::rows / shares);
+    if (rows == 0 || (first_row != 0 && rows < Tile::rows)) return;
+    CK_UNROLL
+    for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width)
+      visit(Tile::offset(0, byte) + first_row * Tile::panel_width, x + byte / element_bytes, y + first_row);
+  }
+
+  int rows;
+  const arch::TensorMap& map;
+};
+
 template <class Problem, Policy policy>
 class TileProducer {
   using Ring = hopper::Ring<Problem, policy>;
   using Weights = typename Ring::Weights;
   using WeightTile = typename Weights::Tile;
   using TokenTile = typename Ring::TokenTile;
+  static constexpr bool weights_across_k = Problem::layouts.b == Layout::across_k;
+  // A box is at most 256 elements wide, so the long rows of shuffled codes are described as 8-byte elements.
+  static constexpr int weight_element_bytes = Problem::layouts.b == Layout::shuffled ? 8 : 1;
+  // If every block filled its ring at once, the first stage of a late one would queue behind all of that. Where a
+  // stage lasts long, two cover the wait for the first.
+  static constexpr bool starts_gently = Ring::has_terms && policy.tile.m >= 128 && !Problem::is_grouped;
+
+  // The operands of one piece of work.
+  class Source {
+   public:
+    // A group's tiles run on into the next group's tokens.
+    CK_DEVICE Source(const Args& args, const Work& work)
+        : tokens(args.a_maps, Ring::tokens_across_k || Problem::is_grouped ? TokenTile::rows : work.m_end - work.m),
+          weights(args.b_maps, weights_across_k ? WeightTile::rows : Weights::tile_row(max(work.n_end - work.n, 0))),
+          args(args.gemm),
+          work(work) {}
+
+    // The caller's weights, that is.
+    CK_DEVICE void prefetch_weights(int k) const {
+      if constexpr (Problem::is_swapped) {
+        tokens.prefetch(k, work.m);
+      } else {
+        for_each_half(k, [&](int, int x, int y) { weights.prefetch(x, y); });
+      }
+    }
+
+    CK_DEVICE void load(typename Ring::StageTiles& stage, int k, arch::Barrier& full) const {
+      full.arrive_expecting(Ring::halves * weights.bytes() + tokens.bytes());
+      for_each_half(k, [&](int half, int x, int y) { weights.load(stage.weights[half], x, y, work.group, full); });
+      tokens.load(stage.tokens, Ring::tokens_across_k ? work.m : k, Ring::tokens_across_k ? k : work.m, 0, full);
+    }
+
+   private:
+    template <class Visit>
+    CK_DEVICE void for_each_half(int k, Visit visit) const {
+      CK_UNROLL
+      for (int half = 0; half < Ring::halves; ++half) {
+        const int n = WorkWeights<typename Problem::B>{args, work}.first_row(half);
+        visit(half, int(Weights::byte(weights_across_k ? n : k) / weight_element_bytes),
+              Weights::tile_row(weights_across_k ? k : n));
+      }
+    }
+
+    TileBoxes<TokenTile, sizeof(typename Ring::Token), policy.multicast> tokens;
+    TileBoxes<WeightTile, weight_element_bytes, 1> weights;
+    const GemmArgs& args;
+    const Work& work;
+  };
 
  public:
-  static CK_DEVICE void prefetch(const Args& args) {
-    arch::prefetch_map(args.a_map);
-    arch::prefetch_map(args.b_map);
+  static CK_DEVICE void prefetch_maps(const Args& args) {
+    const bool has_whole_tokens = Ring::tokens_across_k || Problem::is_grouped || args.gemm.m >= TokenTile::rows;
+    const bool has_whole_weights = weights_across_k || Weights::tile_row(args.gemm.n) >= WeightTile::rows;
+    arch::prefetch_map(has_whole_tokens ? args.a_maps.whole : args.a_maps.short_tile);
+    arch::prefetch_map(has_whole_weights ? args.b_maps.whole : args.b_maps.short_tile);
     if constexpr (policy.staged_out && is_same<typename Problem::OutQuant, void>) arch::prefetch_map(args.out_map);
+  }
+
+  // For another wave, so that run() is not held up if the previous kernel has already ended.
+  template <class Scheduler>
+  static CK_DEVICE void prefetch_weights(const Args& args, Scheduler scheduler) {
+    if (scheduler.done() || !arch::elect_lane()) return;
+    const Work work = scheduler.work();
+    const Source source(args, work);
+    for (int k = work.k; k < work.k_end && k - work.k < args.gemm.prefetch_k; k += policy.tile.k)
+      source.prefetch_weights(k);
   }
 
   template <class Scheduler>
   static CK_DEVICE void run(const Args& args, Scheduler scheduler, typename Ring::Tiles& tiles,
                             typename Ring::Control& control) {
-    if (!Scheduler::is_grouped && !scheduler.done() && arch::elect_lane()) {
-      const Work work = scheduler.work();
-      for (int k = work.k; k < work.k_end && k - work.k < args.gemm.prefetch_k; k += policy.tile.k) {
-        if constexpr (Problem::is_swapped) {
-          for_each_token_box(work, k, [&](u32, int x, int y) { arch::prefetch_box(args.a_map, x, y); });
-        } else {
-          for_each_weight_box(args.gemm, work, k, [&](u32, int x, int y) { arch::prefetch_box(args.b_map, x, y); });
-        }
-      }
-    }
-
     typename Ring::Cursor cursor;
+    int stages_started = 0;
     for (; !scheduler.done(); scheduler.advance()) {
       Work work = scheduler.work();
       // The scheduler's divisions can be done while the previous kernel runs.
       arch::pin(work.m), arch::pin(work.n), arch::pin(work.k), arch::pin(work.k_end);
+      const Source source(args, work);
       arch::wait_for_previous_kernel();
       CK_UNROLL_BY(1)
       for (int k = work.k; k < work.k_end; k += policy.tile.k, cursor.advance()) {
         control.wait_until_empty(cursor);
-        if (!arch::elect_lane()) continue;
-        arch::Barrier& full = control[cursor.slot].full;
-        full.arrive_expecting(Ring::halves * WeightTile::bytes + TokenTile::bytes);
-        for_each_weight_box(args.gemm, work, k, [&](u32 offset, int x, int y) {
-          load<1>(tiles[cursor.slot].weights[0] + offset, args.b_map, x, y, work.group, full);
-        });
-        for_each_token_box(work, k, [&](u32 offset, int x, int y) {
-          load<policy.multicast>(tiles[cursor.slot].tokens + offset, args.a_map, x, y, 0, full);
-        });
+        if (starts_gently && stages_started++ == 2) control.wait_until_full({});
+        if (arch::elect_lane()) source.load(tiles[cursor.slot], k, control[cursor.slot].full);
       }
     }
 
     // The peers' consumers still arrive on this block's barriers, which must outlive that.
     for (int s = 0; s < policy.stages && policy.multicast > 1; ++s, cursor.advance()) control.wait_until_empty(cursor);
-  }
-
- private:
-  template <class Visit>
-  static CK_DEVICE void for_each_token_box(const Work& work, int k, Visit visit) {
-    const int x = Ring::tokens_across_k ? work.m : k, y = Ring::tokens_across_k ? k : work.m;
-    for_each_box<TokenTile, sizeof(typename Ring::Token), policy.multicast>(x, y, visit);
-  }
-
-  template <class Visit>
-  static CK_DEVICE void for_each_weight_box(const GemmArgs& args, const Work& work, int k, Visit visit) {
-    constexpr bool across_k = Problem::layouts.b == Layout::across_k;
-    // A box is at most 256 elements wide, so the long rows of shuffled codes are described as 8-byte elements.
-    constexpr int element_bytes = Problem::layouts.b == Layout::shuffled ? 8 : 1;
-    CK_UNROLL
-    for (int half = 0; half < Ring::halves; ++half) {
-      const int n = WorkWeights<typename Problem::B>{args, work}.first_row(half);
-      const int x = int(Weights::byte(across_k ? n : k) / element_bytes), y = Weights::tile_row(across_k ? k : n);
-      for_each_box<WeightTile, element_bytes, 1>(
-          x, y, [&](u32 offset, int box_x, int box_y) { visit(half * WeightTile::bytes + offset, box_x, box_y); });
-    }
-  }
-
-  // Visits each panel of a tile at (x, y), or this block's share of its rows where several blocks load it together.
-  template <class Tile, int element_bytes, int shares, class Visit>
-  static CK_DEVICE void for_each_box(int x, int y, Visit visit) {
-    const int first_row = shares == 1 ? 0 : arch::cluster_rank() * (Tile::rows / shares);
-    CK_UNROLL
-    for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width) {
-      visit(Tile::offset(0, byte) + first_row * Tile::panel_width, x + byte / element_bytes, y + first_row);
-    }
-  }
-
-  template <int shares>
-  static CK_DEVICE void load(u8* box, const arch::TensorMap& map, int x, int y, int group, arch::Barrier& full) {
-    if constexpr (shares == 1) {
-      arch::load_box(box, map, x, y, group, full);
-    } else {
-      arch::multicast_box(box, map, x, y, full, (1 << shares) - 1);
-    }
   }
 };
 
