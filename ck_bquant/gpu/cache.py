@@ -7,11 +7,12 @@ race each make the same bytes, and one that dies leaves no entry.
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 
+from ck_bquant import packing
 from ck_bquant.files import cache_folder, write_atomically
 from ck_bquant.gpu import compiler, hip_clang, nvrtc
 from ck_bquant.gpu.launch import Instance
@@ -62,16 +63,16 @@ def _read_or_make(path: Path, make: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def _headers_digest() -> str:
-    return _digest_of(compiler.INCLUDE, "*.hpp")
+    return _digest_of(compiler.INCLUDE.rglob("*.hpp"))
 
 
 @functools.cache
 def _planner_digest() -> str:
-    return _digest_of(Path(__file__).parent, "*.py")
+    return _digest_of([*Path(__file__).parent.rglob("*.py"), Path(packing.__file__)])
 
 
-def _digest_of(folder: Path, pattern: str) -> str:
+def _digest_of(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
-    for path in sorted(folder.rglob(pattern)):
-        digest.update(path.relative_to(folder).as_posix().encode() + path.read_bytes())
+    for path in sorted(paths, key=str):
+        digest.update(path.name.encode() + path.read_bytes())
     return digest.hexdigest()

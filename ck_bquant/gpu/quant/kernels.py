@@ -29,7 +29,32 @@ _ROW_GROUP_BAND = 32  # any height serves row-wise blocks
 _PARTIALS_PER_MULTIPROCESSOR = 8
 _DEFAULT = QuantizeConfig()
 # Up to this many values, a GEMM waits for one thread's chain of instructions rather than for memory.
-_FEW_VALUES, _FOR_FEW_VALUES = 1 << 21, QuantizeConfig(threads=128, pieces=1)
+_FEW_VALUES, _FOR_FEW_VALUES = 1 << 21, QuantizeConfig(threads=512, pieces=1)
+
+
+@dataclass(frozen=True)
+class _TwoPasses:
+    """Takes the pointers of the operands. The first pass leaves partial maxima for the second."""
+
+    first: Callable[..., None]
+    second: Callable[..., None]
+    partials_bytes: int
+    device: torch.device
+
+    def __call__(self, *pointers: int) -> None:
+        partials = torch.empty(self.partials_bytes, dtype=torch.uint8, device=self.device)
+        self.first(partials.data_ptr(), *pointers)
+        self.second(partials.data_ptr(), *pointers)
+
+    def with_partials_at(self, offset: int) -> Callable[..., None]:
+        """For a caller that has room for them this many bytes into its output."""
+        first, second = self.first, self.second
+
+        def start(x: int, out: int, *scales: int) -> None:
+            first(out + offset, x, out, *scales)
+            second(out + offset, x, out, *scales)
+
+        return start
 
 
 @dataclass(frozen=True)
@@ -129,6 +154,10 @@ class QuantKernels:
             start = self._quantize_plain_rows(shape, x, scheme, output, config)
             offset = round_up(output.data_bytes, SCRATCH_ALIGNMENT)
             size = offset + output.scales_bytes
+        if isinstance(start, _TwoPasses):
+            partials = round_up(size, SCRATCH_ALIGNMENT)
+            size = partials + start.partials_bytes
+            start = start.with_partials_at(partials)
         return None if start is None else ScratchWriter(start, ceil_div(size, x.dtype.itemsize), offset)
 
     def with_one_scale(
@@ -285,23 +314,17 @@ class QuantKernels:
             return self._in_two_passes(job, source, scheme, out_type)
         return self._bind(job.over_rows("quantize_rows", _quantize_rows(source, scheme, out_type)))
 
-    def _in_two_passes(self, job: Job, source: str, scheme: Scheme, out_type: str) -> Callable[..., None]:
+    def _in_two_passes(self, job: Job, source: str, scheme: Scheme, out_type: str) -> _TwoPasses:
         """For one scale a matrix. Partial maxima need no atomics, and so no launch that clears them."""
         most = self.machine.target(self.device).multiprocessors * _PARTIALS_PER_MULTIPROCESSOR
         count = min(math.prod(job.row_tiles), ceil_div(most, job.matrices))
-        shape, device = (job.matrices, 1, count), self.device
+        shape = (job.matrices, 1, count)
         job = replace(job, operands={"partials": Strided.row_major(shape, torch.float32), **job.operands})
         first = self._bind(job.partial_amaxes(source, count))
         second = self._bind(
             job.over_rows("quantize_rows", _quantize_rows(source, scheme, out_type), partial_count=count)
         )
-
-        def start(*pointers: int) -> None:
-            partials = torch.empty(*shape, dtype=torch.float32, device=device)
-            first(partials.data_ptr(), *pointers)
-            second(partials.data_ptr(), *pointers)
-
-        return start
+        return _TwoPasses(first, second, math.prod(shape) * torch.float32.itemsize, self.device)
 
     def _bind(self, launch: Launch) -> Callable[..., None]:
         return self.machine.bind(launch, self.device)

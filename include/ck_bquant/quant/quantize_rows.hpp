@@ -37,7 +37,7 @@ struct PartialAmaxKernel : RowKernel<policy, void> {
     for (u32 i = partial; i < tiles; i += args.partial_count) {
       // Against the second pass's direction, so that it starts on what L2 still holds.
       const RowTile<policy> tile(args, matrix * tiles + (args.reversed ? i : tiles - 1 - i));
-      amax = LargerMagnitude{}(amax, amax_of_pieces<typename Source::X>(Source::load(args, tile)));
+      amax = LargerMagnitude{}(amax, amax_of_pieces<typename Source::X>(Source(args, tile).load(args, tile)));
     }
     amax = reduce_threads<policy.threads>(amax, LargerMagnitude{}, Scratch::shared().amax);
     if (arch::thread_index() == 0) args.partials.row_at<float>(matrix, 0)[partial] = amax;
@@ -68,15 +68,19 @@ class QuantizedWindow {
   ScaleWindow<typename S::Scale, block_rows, S::block_size> scales;
 };
 
-// `block_rows` is 1 or whole_axis. The Source is a base so that its prefetch(), if it has one, is this step's.
+// `block_rows` is 1 or whole_axis.
 template <class Source, class S, int block_rows, class Out>
-struct QuantizeRows : Source {
+class QuantizeRows {
   using X = typename Source::X;
 
+ public:
   template <Policy policy>
-  CK_DEVICE static void run(const QuantArgs& args, const RowTile<policy>& tile) {
-    const auto pieces = Source::load(args, tile);
-    const QuantizedWindow<S, block_rows, Out, Source::aligned> out(args.out, args.scales, tile.origin);
+  CK_DEVICE QuantizeRows(const QuantArgs& args, const RowTile<policy>& tile)
+      : source(args, tile), out(args.out, args.scales, tile.origin) {}
+
+  template <Policy policy>
+  CK_DEVICE void run(const QuantArgs& args, const RowTile<policy>& tile) const {
+    const auto pieces = source.load(args, tile);
     // Quantizing comes before any store, whose branch would keep the pieces' exchanges from overlapping.
     const auto results = quantize_pieces<S, X>(pieces, [&] { return shared_amax(args, tile, pieces); });
     CK_UNROLL
@@ -96,6 +100,9 @@ struct QuantizeRows : Source {
       return reduce_threads<policy.threads>(amax, LargerMagnitude{}, Scratch::shared().amax);
     }
   }
+
+  Source source;
+  QuantizedWindow<S, block_rows, Out, Source::aligned> out;
 };
 
 }  // namespace ck_bquant::quant

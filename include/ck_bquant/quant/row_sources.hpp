@@ -10,9 +10,14 @@ struct PlainRows {
   using X = Value;
   static constexpr bool aligned = is_aligned;
 
+  Window<X, aligned> x;
+
   template <Policy policy>
-  CK_DEVICE static auto load(const QuantArgs& args, const RowTile<policy>& tile) {
-    return tile.template load<X, aligned>(args.x);
+  CK_DEVICE PlainRows(const QuantArgs& args, const RowTile<policy>& tile) : x(args.x, tile.origin) {}
+
+  template <Policy policy>
+  CK_DEVICE auto load(const QuantArgs&, const RowTile<policy>& tile) const {
+    return tile.load(x);
   }
 };
 
@@ -23,21 +28,24 @@ struct NormedRows {
   using X = Value;
   static constexpr bool aligned = is_aligned;
 
-  // x has just been written, but the weight was last read a whole model ago.
+  Window<X, aligned> x;
+  Window<Weight, aligned> weight;
+
   template <Policy policy>
-  CK_DEVICE static void prefetch(const QuantArgs& args, const RowTile<policy>& tile) {
-    const Window<Weight, aligned> weights(args.weight, tile.origin);
+  CK_DEVICE NormedRows(const QuantArgs& args, const RowTile<policy>& tile)
+      : x(args.x, tile.origin), weight(args.weight, tile.origin) {
+    // x has just been written, but the weight was last read a whole model ago.
     const bool is_first_tile = arch::block_index() == 0;
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) {
-      if (is_first_tile && tile.place(i).count > 0) arch::prefetch_to_l2(weights.at(tile.place(i)));
+      if (is_first_tile && tile.place(i).count > 0) arch::prefetch_to_l2(weight.at(tile.place(i)));
     }
   }
 
   template <Policy policy>
-  CK_DEVICE static auto load(const QuantArgs& args, const RowTile<policy>& tile) {
-    auto pieces = tile.template load<X, aligned>(args.x);
-    const auto weights = tile.template load<Weight, aligned>(args.weight);
+  CK_DEVICE auto load(const QuantArgs& args, const RowTile<policy>& tile) const {
+    auto pieces = tile.load(x);
+    const auto weights = tile.load(weight);
     if constexpr (adds_residual) {
       const auto residuals = tile.template load<X, aligned>(args.residual);
       CK_UNROLL
@@ -55,7 +63,7 @@ struct NormedRows {
     squares = reduce_threads<policy.lanes>(squares, Sum{}, Scratch::shared().squares);
     const float inverse_rms = arch::fast_reciprocal_sqrt(squares / float(args.columns) + args.eps);
 
-    const auto normed = [=](float value, float weight) { return value * inverse_rms * weight; };
+    const auto normed = [=](float value, float factor) { return value * inverse_rms * factor; };
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) pieces[i] = combined<Weight>(pieces[i], weights[i], normed);
     return pieces;

@@ -29,12 +29,15 @@ class RowTile {
 
   // All the loads are in flight before the first is used.
   template <class T, bool aligned>
-  CK_DEVICE Pieces<T> load(const Stack& from) const {
-    const Window<T, aligned> window(from, origin);
+  CK_DEVICE Pieces<T> load(const Window<T, aligned>& window) const {
     Pieces<T> pieces;
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) pieces[i] = window.load(place(i));
     return pieces;
+  }
+  template <class T, bool aligned>
+  CK_DEVICE Pieces<T> load(const Stack& from) const {
+    return load(Window<T, aligned>(from, origin));
   }
 
   template <class T, bool aligned>
@@ -57,7 +60,8 @@ struct Scratch {
   CK_DEVICE static Scratch& shared() { return view_as<Scratch>(arch::shared_memory()); }
 };
 
-// The frame of a kernel in which `Step::run(args, tile)` handles one tile.
+// The frame of a kernel in which a Step's `run(args, tile)` handles one tile. A Step that is made from those two is
+// made before its turn comes, so that its addresses are ready by then.
 template <Policy policy, class Step>
 struct RowKernel {
   using Args = QuantArgs;
@@ -66,9 +70,14 @@ struct RowKernel {
 
   CK_DEVICE static void run(const Args& args) {
     const RowTile<policy> tile(args, raster_index(args));
-    if constexpr (requires { Step::prefetch(args, tile); }) Step::prefetch(args, tile);
+    const Step step = [&] {
+      if constexpr (requires { Step(args, tile); })
+        return Step(args, tile);
+      else
+        return Step();
+    }();
     take_turn();
-    Step::run(args, tile);
+    step.run(args, tile);
   }
 };
 
