@@ -30,6 +30,8 @@ from ck_bquant.problem import Problem
 
 _MOST_STAGES = 10
 _NARROWEST_PART = 40
+_PREFETCH_K = 256
+"""Asking L2 for more holds up the first stage."""
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 208, 256)
 _GROUPED_BOX_ROWS = 16
 _ROWS_AND_WAVES = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8))
@@ -61,12 +63,10 @@ class Hopper(Pipeline):
     @classmethod
     def candidates(cls, problem: KernelProblem, target: Target, *, exhaustive: bool) -> Iterator[Config]:
         clusters = [*((split_k, 1) for split_k in (1, 2, 3, 4, 8)), (1, 2)]
+        prefetch_k = 0 if problem.is_grouped else _PREFETCH_K
         for m, (n, waves), (split_k, multicast), blocks in itertools.product(
             _WIDTHS, _ROWS_AND_WAVES, clusters, (1, 2)
         ):
-            # Measured: asking L2 for much more than 32 KB a block holds up the first stage.
-            weight_bytes = (m if problem.transposed else n) * 128 * problem.b.element.bits // 8
-            prefetch_k = 0 if problem.is_grouped else 512 if weight_bytes <= 8192 else 256
             config = Config(cls.name, m, n, 128, waves, _MOST_STAGES, split_k, multicast, blocks, prefetch_k)
             pointless = (
                 blocks > 1 and (m > (16 if n == 256 else 64) or waves > 8 or split_k > 2),
@@ -151,6 +151,7 @@ class Hopper(Pipeline):
             "multiplier_registers": multiplier,
             "pass_tokens": layout.pass_tokens,
             "narrower_m": layout.narrower_m,
+            "unrolled_stages": layout.unrolled_stages,
         }
 
     @property

@@ -28,6 +28,7 @@ _STREAMING_REGISTERS = 20
 """For each slab's codes and weights in the direct loop."""
 _SPARE_REGISTERS = 16
 _SECOND_LOOP_REGISTERS = 24
+_UNROLLING_REGISTERS = 28
 _BESIDE_WGMMA_REGISTERS = 32
 """The assembler wants these and one pass's wgmmas to fit the registers that a thread starts with."""
 _TIGHT_PASS_TOKENS = 128
@@ -152,6 +153,13 @@ class HopperLayout:
         """Policy::narrower_m."""
         has_room = self.needed_registers + _SECOND_LOOP_REGISTERS <= self._most_registers
         return self.config.m - 16 if self.problem.is_grouped and self.config.m >= 48 and has_room else 0
+
+    @property
+    def unrolled_stages(self) -> int:
+        """Policy::unrolled_stages. A loop of one or two passes loses up to a tenth to its branch."""
+        is_short = 0 < self.passes * self.config.k // self.promoted_run <= 2
+        has_room = self.weights_stay_shared or self.needed_registers + _UNROLLING_REGISTERS <= self.registers[1]
+        return 1 + (is_short and has_room and not self.problem.is_grouped)
 
     @cached_property
     def stage_bytes(self) -> int:

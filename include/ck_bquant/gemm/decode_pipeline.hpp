@@ -62,11 +62,11 @@ class DecodePipeline {
     Source source(args, work, turn);
     if constexpr (!Scheduler::is_grouped) source.prefetch(args, work, turn * arch::wave_size + arch::lane_index());
     arch::wait_for_previous_kernel();
-    arch::let_next_kernel_start();
 
     typename Source::LaneScales scales[policy.stages];
     CK_UNROLL
     for (int s = 0; s < policy.stages; ++s) source.fetch_next(own.ring[s], scales[s]);
+    arch::let_next_kernel_start();  // only now, as starting it would hold up those loads
     const Epilogue epilogue(args, with_bias_if(!Scheduler::combines, work), Weights::even_row(wave / fragments));
 
     Sums sums = {};

@@ -66,8 +66,9 @@ struct Policy {
   int blocks_per_sm = 1;    // bounds the registers
   bool staged_out = false;  // out leaves through shared memory
   int loader_registers = 0, multiplier_registers = 0;  // of each thread, where the two trade them; else 0
-  int pass_tokens = 0;  // a wave holds partial sums of at most this many tokens x slabs; 0 if it needs none
-  int narrower_m = 0;   // the width of a second main loop, for tiles that have no more rows; else 0
+  int pass_tokens = 0;      // a wave holds partial sums of at most this many tokens x slabs; 0 if it needs none
+  int narrower_m = 0;       // the width of a second main loop, for tiles that have no more rows; else 0
+  int unrolled_stages = 1;  // in one turn of a main loop with partial sums
   Product product = Product::scaled_weights;
 
   CK_HOST_DEVICE constexpr int cluster() const { return split_k * multicast; }

@@ -27,8 +27,6 @@ class PromotingLoop {
 
   static constexpr int run_k = min(Ring::scale_k, longest_run), steps = run_k / Reader::step;
   static constexpr int jobs = policy.tile.k / run_k * passes;  // of a stage
-  // A short body loses up to a tenth to its branch. A long one would spill if it were doubled.
-  static constexpr int stages_per_turn = jobs <= 2 ? 2 : 1;
 
   struct Job {
     int k, slab, part;
@@ -55,7 +53,7 @@ class PromotingLoop {
     Partial partial = {};
     u32 previous_slot = cursor.slot;
 
-    CK_UNROLL_BY(stages_per_turn)
+    CK_UNROLL_BY(policy.unrolled_stages)
     for (int k = work.k; k < work.k_end; k += policy.tile.k, previous_slot = cursor.slot, cursor.advance()) {
       reader.control.wait_until_full(cursor);
       Weights weights;
