@@ -12,6 +12,7 @@ from ck_bquant import _native
 from ck_bquant.gpu.cache import code_object
 from ck_bquant.gpu.launch import Instance, Launch
 from ck_bquant.gpu.target import AMD_ARCHS, Target
+from ck_bquant.packing import ceil_div
 
 
 class CudaMachine:
@@ -30,7 +31,7 @@ class CudaMachine:
                 blocks=launch.blocks,
                 threads=launch.threads,
                 cluster=launch.cluster,
-                shared_bytes=launch.shared_bytes,
+                shared_bytes=_claimed_shared_bytes(launch, _target(index)),
                 dependent=_target(index).has_dependent_launch,
                 arguments=launch.arguments,
                 pointer_offsets=launch.pointer_offsets,
@@ -41,6 +42,14 @@ class CudaMachine:
         # The public torch.cuda.current_stream() costs as much as the launch.
         current_stream = torch._C._cuda_getCurrentRawStream
         return lambda *pointers: start(current_stream(index), pointers)
+
+
+def _claimed_shared_bytes(launch: Launch, target: Target) -> int:
+    """A dependent launch piles its blocks onto the multiprocessors that come free first, as far as they fit."""
+    if not (launch.spreads and target.has_dependent_launch):
+        return launch.shared_bytes
+    share = ceil_div(launch.blocks, target.multiprocessors)
+    return max(launch.shared_bytes, target.shared_bytes_per_block(share + 1) + 1)
 
 
 @functools.cache

@@ -89,6 +89,7 @@ def launch_of(pipeline: Pipeline, problem: Problem, out_scales: Strided | None =
         arguments=packed.ljust(round_up(len(packed), TENSOR_MAP_ALIGNMENT), b"\0") if maps else packed,
         pointer_offsets=tuple(start + getattr(GemmArgs, name).offset for name in OPERANDS),
         maps=maps,
+        spreads=pipeline.config.cluster <= 2,  # larger clusters cannot use every multiprocessor
     )
 
 

@@ -38,3 +38,5 @@ class Launch:
     pointer_offsets: tuple[int, ...]
     """Where each pointer goes in the arguments."""
     maps: tuple[TensorMap, ...] = ()
+    spreads: bool = False
+    """Whether no multiprocessor may hold more than its share of the blocks."""
