@@ -27,8 +27,8 @@ from ck_bquant.tuning.shapes import Shape
 RATES = {"hopper": costs.HOPPER_RATES, "decode": costs.DECODE_RATES}
 SHAPE_COLUMNS = [field.name for field in fields(Shape)]
 # Only the order of one shape's configs matters, so most of the error that they share is forgiven.
-SHARED_ERROR_FORGIVEN = 0.5
-NOISE = 0.1
+SHARED_ERROR_FORGIVEN = 0.7
+NOISE = 0.04
 ROUNDS = 3
 PULL_TO_START = 0.02
 

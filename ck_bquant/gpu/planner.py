@@ -23,7 +23,7 @@ from ck_bquant.steps import Chain
 from ck_bquant.tuning.tables import Entry, entries_for
 
 # What a step around the kernel costs.
-_STEP_US = 1.6
+_STEP_US = 1.4
 _STEP_BYTES_PER_US = 3.2e6
 _TUNED_REACH = 4
 """A config that was tuned for one M is considered for those within this factor."""

@@ -48,33 +48,33 @@ class HopperWork:
 
 @dataclass(frozen=True)
 class HopperRates:
-    launch: float = 1.13
-    memory: float = 3.35e-07
-    uneven_cluster: float = 0.0119
-    token_scale: float = 0.00155
-    tensor: float = 0.000474
-    decode_issue: float = 0.000383
-    scale_issue: float = 0.000632
-    stage_issue: float = 0.0284
-    tensor_issue: float = 0.000297
-    gather_issue: float = 0.00595
-    run_issue: float = 0.0215
-    gather: float = 0.0146
-    l2: float = 7.31e-06
-    request: float = 0.00067
-    receive: float = 2.96e-06
-    chain_tensor: float = 0.000278
-    chain_decode: float = 0.000796
-    chain_scale: float = 0.00155
-    chain_multicast: float = 0.0515
-    chain_wait: float = 0.031
-    load_latency: float = 0.624
-    power_instruction: float = 0.00125
-    tile: float = 0.637
-    staged_output: float = 3.24e-05
-    direct_output: float = 6.26e-05
-    split_output: float = 0.000168
-    sharpness: float = 3.16
+    launch: float = 1.07
+    memory: float = 3.32e-07
+    uneven_cluster: float = 0.0252
+    token_scale: float = 0.00212
+    tensor: float = 0.000511
+    decode_issue: float = 0.000566
+    scale_issue: float = 0.000721
+    stage_issue: float = 0.0219
+    tensor_issue: float = 0.0003
+    gather_issue: float = 0.00604
+    run_issue: float = 0.000557
+    gather: float = 0.0186
+    l2: float = 6.49e-06
+    request: float = 0.000635
+    receive: float = 8.99e-07
+    chain_tensor: float = 0.000246
+    chain_decode: float = 0.000795
+    chain_scale: float = 0.0016
+    chain_multicast: float = 0.0554
+    chain_wait: float = 0.0273
+    load_latency: float = 0.655
+    power_instruction: float = 0.00126
+    tile: float = 0.984
+    staged_output: float = 1.72e-05
+    direct_output: float = 3.22e-05
+    split_output: float = 0.00014
+    sharpness: float = 3.4
 
     def estimate(self, w: HopperWork) -> float:
         tensor, issue = w.groups * w.mma_cycles * self.tensor, self._issue(w)
@@ -132,22 +132,22 @@ class DecodeWork:
 
 @dataclass(frozen=True)
 class DecodeRates:
-    memory: float = 3.06e-07
-    weight_issue: float = 8.8e-05
-    token_issue: float = 0.000375
-    wave_issue: float = 0.0103
-    l2: float = 3e-06
-    chain_instruction: float = 0.000719
-    shallow_ring: float = 28.8
-    last_round: float = 0.19
-    m_tile: float = 0.261
-    unused_slab: float = 0.0435
-    wave: float = 0.0263
-    stage: float = 0.122
-    drain: float = 1.52
-    load_latency: float = 0.297
-    round: float = 0.813
-    sharpness: float = 1.35
+    memory: float = 3.13e-07
+    weight_issue: float = 0.000161
+    token_issue: float = 0.000248
+    wave_issue: float = 0.0188
+    l2: float = 5.79e-06
+    chain_instruction: float = 0.000927
+    shallow_ring: float = 8.59
+    last_round: float = 0.231
+    m_tile: float = 0.422
+    unused_slab: float = 0.0488
+    wave: float = 0.0314
+    stage: float = 0.132
+    drain: float = 1.09
+    load_latency: float = 0.146
+    round: float = 1.41
+    sharpness: float = 1.92
 
     def estimate(self, w: DecodeWork) -> float:
         issue = w.weight_instructions * self.weight_issue + w.token_instructions * self.token_issue

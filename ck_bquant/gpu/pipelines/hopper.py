@@ -82,7 +82,7 @@ class Hopper(Pipeline):
             light_bytes = 224 if problem.has_token_scales else 160
             # A light stage is over so soon that its barriers count.
             is_light = m * problem.token_bytes + n * problem.b.element.bits // 8 <= light_bytes
-            is_light &= problem.scale_run(128) == 128
+            is_light &= problem.scale_run(128) == 128 and split_k <= 2
             # Take the longest stages of which enough fit.
             fitted = (cls(problem, replace(config, k=k), target).fitted() for k in (256, 128, 64)[not is_light :])
             deep = (
