@@ -147,8 +147,8 @@ class Decode(Pipeline):
         c, p = self.config, self.problem
         runs = c.k // p.scale_run(c.k)
         streams = ceil_div(c.n, WAVE_SIZE) * (1 + p.b.has_zeros) + p.has_token_scales
-        if (c.n, runs, streams) == (SLAB_ROWS, 1, 1) and c.m <= 4:
-            return 64 if p.b_layout is Layout.shuffled and c.waves == 16 else 80
+        if (c.n, runs) == (SLAB_ROWS, 1) and c.m <= 4 and c.stages * streams <= 4:
+            return 64 if (p.b_layout, streams, c.waves) == (Layout.shuffled, 1, 16) else 80
         plain_reader = (p.b_layout is not Layout.shuffled) * 8
         return max(128, 64 + 8 * self._fragments + c.m + 3 * c.stages * runs * streams + plain_reader)
 

@@ -80,6 +80,7 @@ class HopperPipeline {
 
  private:
   static constexpr bool moves_registers = policy.multiplier_registers != 0;
+  // The spare wave runs the scheduler for groups, and otherwise prefetches.
   static constexpr int tile_wave = policy.waves, spare_wave = tile_wave + 1, first_scale_wave = spare_wave + 1;
   static_assert(first_scale_wave + hopper::scale_waves == threads / arch::wave_size);
 

@@ -83,8 +83,8 @@ class BalancedScheduler : public OneWorkAtATime {
 
   CK_DEVICE Work work() const {
     const Divisors& by = args.divisors;
-    const u32 block = arch::block_index(), slabs = ceil_div<u32>(args.n, slab_rows),
-              part = by.m_tiles.quotient_of(block);
+    const u32 block = arch::block_index(), part = by.m_tiles.quotient_of(block);
+    const u32 slabs = ceil_div<u32>(args.n, slab_rows);
     const u32 share = by.parts.quotient_of(slabs), larger_parts = slabs - share * by.parts.value;
     const u32 first = part * share + min(part, larger_parts);
     return {.m = int((block - part * by.m_tiles.value) * policy.tile.m),

@@ -123,7 +123,7 @@ class TileProducer {
     int stages_started = 0;
     for (; !scheduler.done(); scheduler.advance()) {
       Work work = scheduler.work();
-      // The scheduler's divisions can be done while the previous kernel runs.
+      // The scheduler's sums can be done while the previous kernel runs.
       arch::pin(work.m), arch::pin(work.n), arch::pin(work.k), arch::pin(work.k_end);
       const Source source(args, work);
       arch::wait_for_previous_kernel();
