@@ -11,8 +11,9 @@ import multiprocessing
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean, median
 
+import pandas as pd
 import torch
 from contenders import FORMATS, OURS, OURS_UNTUNED, ours, peers_of
 
@@ -22,7 +23,8 @@ STANDARD_GRID = Path(__file__).parents[1] / "tuning" / "llama3_8b.csv"
 M_RANGES = ((1, 16), (17, 256), (257, 1 << 30))
 # Quantization alone gives about 0.1. This only makes sure that each contender computes the product.
 MAX_ERROR = 0.2
-SECONDS = 0.03
+SECONDS = 0.02
+ROUNDS = 3
 
 
 def read_grid(path):
@@ -50,11 +52,12 @@ def checked_calls(name, shape, sizes, contenders):
 
 
 def times_of(contenders):
-    """A card slows down as it works, so they take turns forwards and then backwards."""
+    """A card that has rested is faster, and it throttles in bursts. So they take turns, forwards and backwards."""
     times = defaultdict(list)
-    for contender in [*contenders, *reversed(contenders)]:
-        times[contender].append(time_calls(contenders[contender], "cuda", SECONDS))
-    return {contender: fmean(each) for contender, each in times.items()}
+    for turn in range(ROUNDS):
+        for contender in list(contenders)[:: -1 if turn % 2 else 1]:
+            times[contender].append(time_calls(contenders[contender], "cuda", SECONDS))
+    return {contender: median(each) for contender, each in times.items()}
 
 
 def compile_kernels(*job):
@@ -62,22 +65,25 @@ def compile_kernels(*job):
     list(checked_calls(*job))
 
 
-def summary(rows):
-    times = defaultdict(dict)
-    for name, contender, m, n, k, us in rows:
-        times[name, m, n, k][contender] = us
-    ratios = defaultdict(list)
-    for (name, m, _, _), by_contender in times.items():
-        own = by_contender.pop(OURS), by_contender.pop(OURS_UNTUNED)
-        if by_contender:
-            m_range = next(each for each in M_RANGES if m <= each[1])
-            ratios[name, m_range].append([min(by_contender.values()) / us for us in own])
-    for (name, (first_m, _)), pairs in ratios.items():
-        tuned, untuned = zip(*pairs, strict=True)
-        yield (
-            f"{name}, M from {first_m}: {geometric_mean(tuned):.2f}x the best peer, at worst {min(tuned):.2f}x; "
-            f"untuned {geometric_mean(untuned):.2f}x"
-        )
+def speedups(times):
+    """From the rows of the CSV to a row for each cell, with the best peer's time over ours, tuned and untuned."""
+    table = times.pivot_table(index=["format", "n", "k", "m"], columns="contender", values="us", sort=False)
+    best_peer = table.drop(columns=[OURS, OURS_UNTUNED]).min(axis="columns")
+    return (
+        pd.DataFrame({"tuned": best_peer / table[OURS], "untuned": best_peer / table[OURS_UNTUNED]})
+        .dropna()
+        .reset_index()
+    )
+
+
+def summary(times):
+    for name, cells in speedups(times).groupby("format", sort=False):
+        for first_m, last_m in M_RANGES:
+            if len(within := cells[cells["m"].between(first_m, last_m)]):
+                yield (
+                    f"{name}, M from {first_m}: {geometric_mean(within['tuned']):.2f}x the best peer, "
+                    f"at worst {within['tuned'].min():.2f}x; untuned {geometric_mean(within['untuned']):.2f}x"
+                )
 
 
 def main():
@@ -100,16 +106,14 @@ def main():
         with ProcessPoolExecutor(arguments.workers, mp_context=multiprocessing.get_context("spawn")) as pool:
             list(pool.map(compile_kernels, *zip(*jobs, strict=True)))
 
-    rows = []
     with arguments.out.open("w", newline="", buffering=1) as file, torch.no_grad():
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(("format", "contender", "m", "n", "k", "us"))
         for name, shape, *rest in jobs:
             for m, contenders in checked_calls(name, shape, *rest):
                 for contender, us in times_of(contenders).items():
-                    rows.append((name, contender, m, *shape, round(us, 2)))
-                    writer.writerow(rows[-1])
-    print(torch.cuda.get_device_name(), f"torch {torch.__version__}", *summary(rows), sep="\n")
+                    writer.writerow((name, contender, m, *shape, round(us, 2)))
+    print(torch.cuda.get_device_name(), f"torch {torch.__version__}", *summary(pd.read_csv(arguments.out)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -8,14 +8,8 @@ from pathlib import Path
 
 import matplotlib as mpl
 import pandas as pd
-from contenders import OURS, OURS_UNTUNED
+from gemm import speedups
 from matplotlib.figure import Figure
-
-
-def speedups(times):
-    table = times.pivot_table(index=["format", "n", "k", "m"], columns="contender", values="us", sort=False)
-    best_peer = table.drop(columns=[OURS, OURS_UNTUNED]).min(axis="columns")
-    return (best_peer / table[OURS]).rename("speedup").reset_index()
 
 
 def figure_of(cells):
@@ -24,7 +18,7 @@ def figure_of(cells):
     panels = figure.subplots(1, len(formats), sharey=True, squeeze=False)[0]
     for panel, (name, of_format) in zip(panels, formats, strict=True):
         for (n, k), line in of_format.groupby(["n", "k"]):
-            panel.plot("m", "speedup", ".-", data=line.sort_values("m"), label=f"{n} x {k}")
+            panel.plot("m", "tuned", ".-", data=line.sort_values("m"), label=f"{n} x {k}")
         panel.axhline(1, color="black", linewidth=0.8)
         panel.set(title=name, xlabel="M", xscale="log")
     panels[0].set(ylabel="best peer's time over ours", ylim=(0, None))

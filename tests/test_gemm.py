@@ -78,6 +78,9 @@ SCHEDULES = {
     "hopper_m80_n128_k128_w8_s3_cast2": FP16.but(shape=(170, 328, 520)),
     "hopper_m128_n256_k64_w8_s3_cast2": INT4.but(shape=(260, 600, 300)),
     "hopper_m96_n128_k64_w8_s4_cast2": FP8.but(shape=(200, 130, 330), layout="CRR"),
+    # A short tile of more than one block's share of A, and a block that lies wholly past N.
+    "hopper_m64_n64_k128_w4_s3_cast2": INT4.but(shape=(57, 24, 520)),
+    "hopper_m32_n64_k64_w4_s3_cast2_raster3": FP8.but(shape=(250, 150, 300)),
     "hopper_m256_n128_k64_w8_s3": INT4.but(shape=(530, 264, 270)),
     "decode_m1_n16_k256_w4_s3": INT4.but(shape=(2, 150, 3400)),
     "decode_m2_n32_k64_w2_s4": FP16.but(shape=(3, 205, 1100)),

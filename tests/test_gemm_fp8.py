@@ -46,6 +46,7 @@ ON_THE_WAY_IN = [
     MX.but(shape=(1, 130, 416), a="fp16", a_quant="mxfp8"),
     MX.but(shape=(90, 130, 270), a="bf16", a_quant="mxfp8_e5m2"),
     W8A8.but(shape=(11, 200, 384), a="fp32", a_quant="fp8_tensor"),
+    W4A8.but(shape=(70, 72, 2100), a="bf16", a_quant="fp8_tensor"),
 ]
 FORMATS = [
     *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *HOPPER)),
@@ -57,6 +58,7 @@ FORMATS = [
 SCHEDULES = {
     "hopper_m256_n128_k128_w8_s3": W4A8.but(shape=(530, 264, 520)),
     "hopper_m128_n256_k128_w8_s3_cast2": W8A8.but(shape=(260, 600, 640), bias="bf16"),
+    "hopper_m128_n64_k128_w4_s2": W4A8.but(shape=(100, 600, 260)),
     "hopper_m192_n128_k128_w8_s2": ROW_COL.but(shape=(400, 136, 400)),
     "hopper_m80_n192_k128_w12_s3": W8A8.but(shape=(170, 400, 520)),
     "hopper_m64_n64_k128_w4_s4_split2_occ2": MX.but(shape=(70, 136, 1300)),

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -123,6 +124,15 @@ def rocm(monkeypatch):
 
 def a_launch(blocks):
     return Launch(Instance("gemm", ""), blocks, 256, 1, 0, b"", ())
+
+
+@pytest.mark.parametrize(("blocks", "share"), [(1, 1), (132, 1), (133, 2), (396, 3), (900, 7)])
+def test_a_spread_launch_leaves_room_for_an_even_share_and_no_more(blocks, share):
+    launch = replace(a_launch(blocks), shared_bytes=4096, spreads=True)
+    claimed = cuda._claimed_shared_bytes(launch, Target.named("sm_90a"))
+    assert 228 * 1024 // (-(-claimed // 128) * 128 + 1024) == share  # as the driver allots it
+    assert cuda._claimed_shared_bytes(launch, Target.named("sm_80")) == 4096
+    assert cuda._claimed_shared_bytes(replace(launch, shared_bytes=200_000), Target.named("sm_90a")) == 200_000
 
 
 def test_a_rocm_build_of_torch_selects_amd(rocm, monkeypatch):
