@@ -23,6 +23,8 @@ from ck_bquant.tensor import QuantTensor
 
 _MOST_TOKENS = 8
 _FEWEST_TURNS = 4
+_COMBINING_PREFETCH_K = 256
+"""More would take the memory bus from the first kernel."""
 _MOST_REPEATED_BYTES = 12e6
 """Of weights that two slots both read. They take about as long as the two launches that this route saves."""
 
@@ -125,7 +127,7 @@ def _apart(problem: KernelProblem, target: Target) -> Iterator[Config]:
 def _combining(problem: KernelProblem, target: Target, top_k: int, k: int) -> Iterator[Config]:
     for config in _for_one_row(problem, target):
         team_waves = max(1, min(config.waves // top_k, k // (_FEWEST_TURNS * config.k)))
-        teams = replace(config, waves=top_k * team_waves)
+        teams = replace(config, waves=top_k * team_waves, prefetch_k=_COMBINING_PREFETCH_K)
         yield from Decode.fullest(problem, teams, target)
 
 

@@ -30,6 +30,7 @@ _PARTIALS_PER_MULTIPROCESSOR = 8
 _DEFAULT = QuantizeConfig()
 # Up to this many values, a GEMM waits for one thread's chain of instructions rather than for memory.
 _FEW_VALUES, _FOR_FEW_VALUES = 1 << 21, QuantizeConfig(threads=512, pieces=1)
+_FOR_COPIES = QuantizeConfig(threads=64, pieces=1)  # a larger block would be mostly idle on a few short columns
 
 
 @dataclass(frozen=True)
@@ -236,8 +237,8 @@ class QuantKernels:
         pitch = aligned_pitch(shape[1], x.dtype)
         operands = {"x": x, "out": Strided(x.dtype, (pitch, 1))}
         # Where columns are contiguous, a wave takes 16 rows, so that each of its loads meets few cache lines.
-        policy = span_policy(2 * PIECE if x.strides[0] == 1 else shape[1], 1, _FOR_FEW_VALUES)
-        job = Job(shape, operands, policy, _FOR_FEW_VALUES)
+        policy = span_policy(2 * PIECE if x.strides[0] == 1 else shape[1], 1, _FOR_COPIES)
+        job = Job(shape, operands, policy, _FOR_COPIES)
         start = self._bind(job.over_rows("elementwise", f"Copy<{FLOAT_DTYPES[x.dtype]}, aligned>"))
         return ScratchWriter(start, shape[0] * pitch)
 
