@@ -48,33 +48,33 @@ class HopperWork:
 
 @dataclass(frozen=True)
 class HopperRates:
-    launch: float = 1.07
-    memory: float = 3.32e-07
-    uneven_cluster: float = 0.0252
-    token_scale: float = 0.00212
-    tensor: float = 0.000511
-    decode_issue: float = 0.000566
-    scale_issue: float = 0.000721
-    stage_issue: float = 0.0219
-    tensor_issue: float = 0.0003
-    gather_issue: float = 0.00604
-    run_issue: float = 0.000557
-    gather: float = 0.0186
-    l2: float = 6.49e-06
-    request: float = 0.000635
-    receive: float = 8.99e-07
-    chain_tensor: float = 0.000246
-    chain_decode: float = 0.000795
-    chain_scale: float = 0.0016
-    chain_multicast: float = 0.0554
-    chain_wait: float = 0.0273
-    load_latency: float = 0.655
-    power_instruction: float = 0.00126
-    tile: float = 0.984
-    staged_output: float = 1.72e-05
-    direct_output: float = 3.22e-05
-    split_output: float = 0.00014
-    sharpness: float = 3.4
+    launch: float = 1.13
+    memory: float = 3.34e-07
+    uneven_cluster: float = 0.0276
+    token_scale: float = 0.0021
+    tensor: float = 0.000493
+    decode_issue: float = 0.000521
+    scale_issue: float = 0.000809
+    stage_issue: float = 0.0191
+    tensor_issue: float = 0.00036
+    gather_issue: float = 0.00552
+    run_issue: float = 0.000581
+    gather: float = 0.0195
+    l2: float = 6.82e-06
+    request: float = 0.000644
+    receive: float = 6.72e-07
+    chain_tensor: float = 0.000278
+    chain_decode: float = 0.000755
+    chain_scale: float = 0.00155
+    chain_multicast: float = 0.0583
+    chain_wait: float = 0.0285
+    load_latency: float = 0.626
+    power_instruction: float = 0.00132
+    tile: float = 0.885
+    staged_output: float = 5.72e-06
+    direct_output: float = 2.76e-05
+    split_output: float = 0.000136
+    sharpness: float = 3.43
 
     def estimate(self, w: HopperWork) -> float:
         tensor, issue = w.groups * w.mma_cycles * self.tensor, self._issue(w)
@@ -132,22 +132,22 @@ class DecodeWork:
 
 @dataclass(frozen=True)
 class DecodeRates:
-    memory: float = 3.13e-07
-    weight_issue: float = 0.000161
-    token_issue: float = 0.000248
-    wave_issue: float = 0.0188
-    l2: float = 5.79e-06
-    chain_instruction: float = 0.000927
-    shallow_ring: float = 8.59
-    last_round: float = 0.231
-    m_tile: float = 0.422
-    unused_slab: float = 0.0488
-    wave: float = 0.0314
-    stage: float = 0.132
-    drain: float = 1.09
-    load_latency: float = 0.146
-    round: float = 1.41
-    sharpness: float = 1.92
+    memory: float = 3.12e-07
+    weight_issue: float = 0.000159
+    token_issue: float = 0.000243
+    wave_issue: float = 0.0206
+    l2: float = 5.59e-06
+    chain_instruction: float = 0.000913
+    shallow_ring: float = 4.76
+    last_round: float = 0.241
+    m_tile: float = 0.417
+    unused_slab: float = 0.049
+    wave: float = 0.0286
+    stage: float = 0.143
+    drain: float = 1.17
+    load_latency: float = 0.138
+    round: float = 1.42
+    sharpness: float = 1.9
 
     def estimate(self, w: DecodeWork) -> float:
         issue = w.weight_instructions * self.weight_issue + w.token_instructions * self.token_issue
