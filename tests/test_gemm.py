@@ -76,6 +76,8 @@ SCHEDULES = {
     "hopper_m64_n256_k64_w16_s2": FP8.but(shape=(130, 520, 200)),
     "hopper_m64_n128_k64_w8_s2_raster2": INT4.but(shape=(300, 392, 200)),
     "hopper_m80_n128_k128_w8_s3_cast2": FP16.but(shape=(170, 328, 520)),
+    "hopper_m128_n128_k128_w8_s2": FP16.but(shape=(300, 392, 400)),
+    "hopper_m64_n256_k64_w8_s3_split2": FP16.but(shape=(70, 300, 330), block=(128, 1), zeros=False),
     "hopper_m128_n256_k64_w8_s3_cast2": INT4.but(shape=(260, 600, 300)),
     "hopper_m96_n128_k64_w8_s4_cast2": FP8.but(shape=(200, 130, 330), layout="CRR"),
     # A short tile of more than one block's share of A, and a block that lies wholly past N.

@@ -21,6 +21,10 @@ CK_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; ba
 
 // Waits for `threads` threads on barrier `id` (1 to 15).
 CK_DEVICE void sync_group(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+// Counts among those threads, without waiting.
+CK_DEVICE void arrive_at_group(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // True in one lane of a converged wave, the same one each time.
 CK_DEVICE bool elect_lane() {

@@ -14,6 +14,7 @@ template <class Problem, Policy policy, class Scheduler, class Epilogue>
 class HopperPipeline {
   using Ring = hopper::Ring<Problem, policy>;
   using TileProducer = hopper::TileProducer<Problem, policy>;
+  using Turns = hopper::Turns<Problem, policy>;
   using Reader = hopper::StageReader<Problem, policy>;
   template <int width>
   using Loop = conditional<Ring::scaling == hopper::Scaling::partial_sums,
@@ -97,6 +98,7 @@ class HopperPipeline {
     typename Ring::Cursor cursor;
     arch::wait_for_previous_kernel();
     arch::let_next_kernel_start();
+    Turns::begin();
     for (auto scheduler = scheduler_of(args, shared); !scheduler.done(); scheduler.advance()) {
       const Work work = scheduler.work();
       Epilogue::prefetch(args.gemm, work);
@@ -109,6 +111,7 @@ class HopperPipeline {
       }
       compute_tile<policy.tile.m>(args, work, shared, reader, cursor, wave);
     }
+    Turns::end();
     Writer::finish();
   }
 

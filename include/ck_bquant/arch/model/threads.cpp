@@ -11,6 +11,12 @@ void meet(const char* reason, Meeting& meeting, int threads) {
     sleep_while({reason, &meeting.generation, ~0u, meeting.generation});
 }
 
+Meeting& named_barrier(const char* instruction, int id, int threads) {
+  if (id < 1 || id > 15 || threads < 1 || threads % wave_size != 0) fail("%s(%d, %d)", instruction, id, threads);
+  converge(instruction);
+  return self->block->barriers[id];
+}
+
 void check_exited_block(const Block& block) {
   for (const auto& [address, barrier] : block.mbarriers) {
     if (barrier.transfers_in_flight > 0)
@@ -130,10 +136,11 @@ void sync_block() {
   meet("sync_block", self->block->barriers[0], self->block->live_threads);
 }
 
-void sync_group(int id, int threads) {
-  if (id < 1 || id > 15 || threads < 1 || threads % wave_size != 0) fail("sync_group(%d, %d)", id, threads);
-  converge("sync_group");
-  meet("sync_group", self->block->barriers[id], threads);
+void sync_group(int id, int threads) { meet("sync_group", named_barrier("sync_group", id, threads), threads); }
+
+void arrive_at_group(int id, int threads) {
+  Meeting& barrier = named_barrier("arrive_at_group", id, threads);
+  if (++barrier.arrived == threads) barrier.release();
 }
 
 void sync_cluster() { meet("sync_cluster", cluster.barrier, cluster.live_threads); }

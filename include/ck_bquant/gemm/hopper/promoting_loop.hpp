@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_bquant/gemm/hopper/stage_reader.hpp"
+#include "ck_bquant/gemm/hopper/turns.hpp"
 
 namespace ck_bquant::hopper {
 
@@ -95,6 +96,7 @@ class PromotingLoop {
     const int token = job.part * part_tokens;
     if constexpr (!Ring::weights_stay_shared) arch::pin_all(weights.steps);
     if constexpr (by_product) arch::pin_all(weights.scale_terms);
+    Turns<Problem, policy>::wait();
     arch::begin_wgmmas();
     CK_UNROLL
     for (int i = 0; i < steps * pass_slabs; ++i) {
@@ -117,6 +119,7 @@ class PromotingLoop {
       }
     }
     arch::commit_wgmmas();
+    Turns<Problem, policy>::pass();
   }
 
   // Waits for a job, and adds its scaled sums. `meanwhile` may use the registers of the job's weights.
