@@ -156,7 +156,7 @@ class HopperLayout:
 
     @property
     def unrolled_stages(self) -> int:
-        """Policy::unrolled_stages. A loop of one or two passes loses up to a tenth to its branch."""
+        """Policy::unrolled_stages. A loop of one or two passes measured up to a tenth faster unrolled."""
         is_short = 0 < self.passes * self.config.k // self.promoted_run <= 2
         has_room = self.weights_stay_shared or self.needed_registers + _UNROLLING_REGISTERS <= self.registers[1]
         return 1 + (is_short and has_room and not self.problem.is_grouped)
