@@ -120,7 +120,7 @@ def _arguments(pipeline: Pipeline, problem: Problem, out_scales: Strided | None)
 
 def _divisors(pipeline: Pipeline, sizes: Sizes) -> Divisors:
     c = pipeline.config
-    m_tiles, n_tiles = ceil_div(sizes.m, c.m), ceil_div(sizes.n, c.n * c.multicast)
+    m_tiles, n_tiles = ceil_div(sizes.m, c.m), pipeline.n_tiles(sizes)
     height = min(c.raster, m_tiles)
     return Divisors(
         band_tiles=Divisor.of(height * n_tiles),

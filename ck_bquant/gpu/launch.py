@@ -2,6 +2,20 @@
 
 from dataclasses import dataclass
 
+_SOURCE = """\
+#include "ck_bquant/{folder}/{header}.hpp"
+
+namespace ck_bquant::{folder} {{
+
+{definitions}
+using Kernel = {kernel};
+static_assert(Kernel::threads == {threads} && Kernel::shared_bytes == {shared_bytes});
+
+CK_DEFINE_KERNEL({name}, Kernel)
+
+}}  // namespace ck_bquant::{folder}
+"""
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -9,6 +23,22 @@ class Instance:
 
     name: str
     source: str
+
+
+def instance_in(
+    folder: str, header: str, name: str, kernel: str, *, threads: int, shared_bytes: int, definitions: str = ""
+) -> Instance:
+    """For the C++ type `kernel`, which may use `definitions`. The folder of its header is also its namespace."""
+    source = _SOURCE.format(
+        folder=folder,
+        header=header,
+        name=name,
+        kernel=kernel,
+        threads=threads,
+        shared_bytes=shared_bytes,
+        definitions=definitions,
+    )
+    return Instance(name, source)
 
 
 @dataclass(frozen=True)

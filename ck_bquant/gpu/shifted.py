@@ -10,7 +10,7 @@ from ck_bquant.backends import Runner
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.gpu.arguments import TensorView
 from ck_bquant.gpu.instance import launch_of, view_of
-from ck_bquant.gpu.launch import Instance, Launch
+from ck_bquant.gpu.launch import Launch, instance_in
 from ck_bquant.gpu.outputs import SCRATCH_ALIGNMENT
 from ck_bquant.gpu.pipelines.hopper import Hopper
 from ck_bquant.gpu.planner import Plan, untuned_plan
@@ -26,19 +26,6 @@ _SCRATCH = (
     *("a_codes", "a_exponents", "b_codes", "b_exponents", "wide_a"),
     *("a_squares", "b_squares", "out_squares", "is_inexact"),
 )
-
-_SOURCE = """\
-#include "ck_bquant/shift/kernels.hpp"
-
-namespace ck_bquant::shift {{
-
-using Kernel = {kernel};
-static_assert(Kernel::threads == {threads} && Kernel::shared_bytes == {shared_bytes});
-
-CK_DEFINE_KERNEL({name}, Kernel)
-
-}}  // namespace ck_bquant::shift
-"""
 
 
 class _Args(ctypes.Structure):
@@ -77,15 +64,17 @@ def shifted_runner(problem: Problem, target: Target, starts: Sequence[Callable[.
 
     def run(a: Any, b: QuantTensor, bias: Any, offsets: Any, out: Any) -> Any:
         scratch = b.data.new_empty(size)
-        parts = [scratch.data_ptr() + place for place in places]
+        first = scratch.data_ptr()
+        parts = [first + place for place in places]
         a_codes, a_exponents, b_codes, b_exponents, wide_a, *_, is_inexact = parts
         given_a = (a.data.data_ptr(), a.scales.data_ptr()) if is_quantized else (a.data_ptr(), 0)
         given_b, result = (b.data.data_ptr(), b.scales.data_ptr()), out.data_ptr()
         added = 0 if bias is None else bias.data_ptr()
-        shift(*given_a, *given_b, result, *parts)
+        pointers = (*given_a, *given_b, result, *parts)
+        shift(*pointers)
         multiply(b_codes, b_exponents, a_codes, a_exponents, 0, added, 0, result, 0)  # the operands are swapped
-        measure(*given_a, *given_b, result, *parts)
-        judge(*given_a, *given_b, result, *parts)
+        measure(*pointers)
+        judge(*pointers)
         multiply_exactly(wide_a, 0, *given_b, 0, added, is_inexact, result, 0)
         return out
 
@@ -120,7 +109,7 @@ def _launch(name: str, kernel: str, problem: Problem, target: Target) -> Launch:
         k=problem.k,
     )
     return Launch(
-        instance=Instance(name, _SOURCE.format(kernel=kernel, threads=_THREADS, shared_bytes=_SHARED_BYTES, name=name)),
+        instance=instance_in("shift", "kernels", name, kernel, threads=_THREADS, shared_bytes=_SHARED_BYTES),
         blocks=_blocks(target),
         threads=_THREADS,
         cluster=1,

@@ -9,7 +9,7 @@ import torch
 
 from ck_bquant.formats import FLOAT_DTYPES
 from ck_bquant.gpu.cxx_types import scheme_type
-from ck_bquant.gpu.launch import Instance, Launch
+from ck_bquant.gpu.launch import Launch, instance_in
 from ck_bquant.gpu.quant.launches import Stack
 from ck_bquant.gpu.quant.tiling import PIECE, Policy, whole_row_policy
 from ck_bquant.packing import ceil_div
@@ -26,19 +26,6 @@ _FOR_FEW_TOKENS, _FOR_MANY_TOKENS = QuantizeConfig(threads=128, pieces=1), Quant
 _IDS_IN_FLIGHT = 16
 _COMBINE_THREADS = 64
 ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
-
-_SOURCE = """\
-#include "ck_bquant/moe/{header}.hpp"
-
-namespace ck_bquant::moe {{
-
-using Kernel = {kernel};
-static_assert(Kernel::shared_bytes == {shared_bytes});
-
-CK_DEFINE_KERNEL({name}, Kernel)
-
-}}  // namespace ck_bquant::moe
-"""
 
 
 class _Args(ctypes.Structure):
@@ -139,7 +126,7 @@ def _launch(
     name = "_".join(("moe", header, *re.findall(r"\b[a-z\d]+\b(?!:)", listed)))
     kernel = f"{header.capitalize()}Kernel<{listed}>"
     return Launch(
-        instance=Instance(name, _SOURCE.format(header=header, kernel=kernel, shared_bytes=shared_bytes, name=name)),
+        instance=instance_in("moe", header, name, kernel, threads=threads, shared_bytes=shared_bytes),
         blocks=blocks,
         threads=threads,
         cluster=1,

@@ -23,6 +23,7 @@ from ck_bquant.tensor import QuantTensor
 
 _MOST_TOKENS = 8
 _FEWEST_TURNS = 4
+"""A slot gets more than one wave only if each then has this many tiles of K."""
 _COMBINING_PREFETCH_K = 256
 """More would take the memory bus from the first kernel."""
 _MOST_REPEATED_BYTES = 12e6

@@ -143,13 +143,17 @@ class Pipeline(ABC):
             return "at most 1024 threads on a multiprocessor"
         return first_broken(self.tile_rules())
 
+    def n_tiles(self, sizes: Sizes) -> int:
+        """Blocks that share their loads of A have one between them."""
+        return ceil_div(sizes.n, self.config.n * self.config.multicast)
+
     def most_tiles(self, sizes: Sizes) -> int:
         """Counted in blocks, so a cluster's tile counts once for each of them."""
         c = self.config
         # Each group, and the rows past the last, may end in a part-filled tile.
         partly_filled = sizes.groups + 1 if self.problem.is_grouped else 1
         m_tiles = min(sizes.m, (sizes.m + partly_filled * (c.m - 1)) // c.m)
-        return m_tiles * ceil_div(sizes.n, c.n * c.multicast) * c.cluster
+        return m_tiles * self.n_tiles(sizes) * c.cluster
 
     def weight_bytes(self, n: int, k: int) -> int:
         return n * k * self.problem.b.element.bits // 8

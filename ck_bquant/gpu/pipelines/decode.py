@@ -121,6 +121,7 @@ class Decode(Pipeline):
         per_sm = math.ceil((m_tiles * ceil_div(sizes.n, c.n) if p.is_grouped else self.blocks(sizes)) / multiprocessors)
         slabs, fragments, runs = c.n // SLAB_ROWS, ceil_div(c.m, FRAGMENT_TOKENS), c.k // p.scale_run(c.k)
         decoding = self.decode_instructions(to_bf16=p.a == torch.bfloat16 and not p.a_quant) * c.k / 128
+        # The cost of a lane's eight values, in instructions. It includes their waits, so it was fitted to timings.
         widening = p.has_token_scales * ceil_div(c.m * c.k, 8 * WAVE_SIZE) * (110 if p.a_quant else 20)
         rounds = max(1, per_sm / c.blocks_per_sm)
         return DecodeWork(

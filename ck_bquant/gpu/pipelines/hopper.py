@@ -169,7 +169,7 @@ class Hopper(Pipeline):
 
     def work(self, sizes: Sizes) -> HopperWork:
         c, p, layout = self.config, self.problem, self.layout
-        tiles = sizes.likely_m_tiles(c.m) * ceil_div(sizes.n, c.n * c.multicast) * c.cluster
+        tiles = sizes.likely_m_tiles(c.m) * self.n_tiles(sizes) * c.cluster
         # Clusters stay within a group of 16 or 18 multiprocessors, so those of three or more leave some out.
         usable_share = {1: 1, 2: 1, 3: 0.89}.get(c.cluster, 0.91)
         usable = max(1, self.target.multiprocessors * usable_share // c.cluster) * c.cluster

@@ -10,7 +10,7 @@ import torch
 from ck_bquant.formats import FLOAT_DTYPES
 from ck_bquant.gpu.arguments import Divisor
 from ck_bquant.gpu.cxx_types import scheme_type
-from ck_bquant.gpu.launch import Instance, Launch
+from ck_bquant.gpu.launch import Launch, instance_in
 from ck_bquant.gpu.operands import WHOLE_AXIS
 from ck_bquant.gpu.quant.tiling import PIECE, Policy
 from ck_bquant.packing import ceil_div
@@ -22,20 +22,9 @@ _OPERANDS = ("x", "residual", "weight", "offsets", "partials", "sum", "out", "sc
 _VECTOR_INPUTS = ("x", "residual", "weight")
 _ROW_SHARED_BYTES = 128
 
-_SOURCE = """\
-#include "ck_bquant/quant/{header}.hpp"
-
-namespace ck_bquant::quant {{
-
+_DEFINITIONS = """\
 constexpr Policy policy{{.threads = {policy.threads}, .lanes = {policy.lanes}, .pieces = {policy.pieces}}};
-constexpr bool aligned = {aligned};
-using Kernel = {kernel};
-static_assert(Kernel::shared_bytes == {shared_bytes});
-
-CK_DEFINE_KERNEL({name}, Kernel)
-
-}}  // namespace ck_bquant::quant
-"""
+constexpr bool aligned = {aligned};"""
 
 
 class Stack(ctypes.Structure):
@@ -109,14 +98,7 @@ class Job:
         aligned = self._is_aligned()
         words = [word for word in re.findall(r"\w+", kernel.replace("-1", "all")) if word not in ("policy", "aligned")]
         name = "_".join((*words, str(self.policy), "aligned" if aligned else "strided"))
-        source = _SOURCE.format(
-            header=header,
-            policy=self.policy,
-            aligned=str(aligned).lower(),
-            kernel=kernel,
-            shared_bytes=shared_bytes,
-            name=name,
-        )
+        definitions = _DEFINITIONS.format(policy=self.policy, aligned=str(aligned).lower())
         arguments = _QuantArgs(
             **{role: Stack(None, (0, 0, *each.strides)[-3:]) for role, each in self.operands.items()},
             columns=self.shape[-1],
@@ -127,7 +109,15 @@ class Job:
             **values,
         )
         return Launch(
-            instance=Instance(name, source),
+            instance=instance_in(
+                "quant",
+                header,
+                name,
+                kernel,
+                threads=self.policy.threads,
+                shared_bytes=shared_bytes,
+                definitions=definitions,
+            ),
             blocks=self.matrices * tiles[0] * tiles[1],
             threads=self.policy.threads,
             cluster=1,
