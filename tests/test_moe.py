@@ -161,11 +161,11 @@ def test_sizes_beyond_the_kernels(experts, top_k, device):
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
-@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 3, 3, 3, 4, -1, 2**32, -(2**63)])] * 2), min_size=9, max_size=80))
+@given(st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 3, 3, 3, 4, -1, 2**32, -(2**63)])] * 2), min_size=1, max_size=80))
 def test_the_kernels_route_any_ids_as_torch_does(ids):
     layer = make_layer("cpu")
     inputs = make_inputs(layer, len(ids)) | {"topk_ids": torch.tensor(ids)}
-    with running_on("model"):
+    with running_on("model"), mock.patch("ck_bquant.gpu.moe.slots._MOST_TOKENS", 0):  # so that few are sorted too
         out = check(layer, inputs)
     torch.testing.assert_close(out, ck.moe(**layer, **inputs))
 
