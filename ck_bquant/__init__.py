@@ -10,7 +10,7 @@ from ck_bquant.nn import fuse, quantize_model, warm
 from ck_bquant.ops.cast import cast
 from ck_bquant.ops.gemm import explain, gemm, grouped_gemm, linear
 from ck_bquant.ops.moe import moe
-from ck_bquant.ops.norms import add_rms_norm_quantize, rms_norm_quantize
+from ck_bquant.ops.norms import add_rms_norm, add_rms_norm_quantize, rms_norm, rms_norm_quantize
 from ck_bquant.ops.quantize import quantize, quantize_both
 from ck_bquant.plan.quantize_config import QuantizeConfig
 from ck_bquant.scheme import SCHEMES, Scheme
@@ -30,6 +30,7 @@ __all__ = [
     "QuantTensor",
     "QuantizeConfig",
     "Scheme",
+    "add_rms_norm",
     "add_rms_norm_quantize",
     "cast",
     "cat",
@@ -45,6 +46,7 @@ __all__ = [
     "quantize",
     "quantize_both",
     "quantize_model",
+    "rms_norm",
     "rms_norm_quantize",
     "stack",
     "tuning",

@@ -1,4 +1,4 @@
-"""rms_norm_quantize and add_rms_norm_quantize."""
+"""The RMSNorms, dense and quantized."""
 
 import math
 
@@ -60,6 +60,47 @@ def test_rounds_to_the_input_dtype_before_it_quantizes(machine, scheme, dtype, w
     x, residual = (3 * signs, signs) if adds else (4 * signs, None)
     actual, _ = fused(machine, x, residual, weight, scheme, storage, 48)
     assert_same_bytes(actual, ck.quantize((signs.float() / 2 * weight.float()).to(dtype), scheme))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "shape", "storage", "adds"),
+    [
+        (BF16, BF16, (5, 4096), "tight", True),
+        (FP16, FP32, (70, 133), "odd", False),
+        (FP32, BF16, (3, 40000), "padded", True),
+    ],
+    ids=str,
+)
+def test_a_dense_result_is_rounded_once(machine, dtype, weight_dtype, shape, storage, adds):
+    torch.manual_seed(2)
+    x, residual = (torch.randn(2, *shape) * torch.logspace(-3, 2, shape[0])[:, None]).to(dtype)
+    weight, total = (1 + torch.randn(shape[1])).to(weight_dtype), x + residual if adds else x
+    with running_on(machine) as device:
+        placed, gain = place(x, "R", storage, device), weight.to(device)
+        if adds:
+            actual, actual_total = ck.add_rms_norm(placed, residual.to(device), gain, eps=1e-5)
+            assert actual_total.cpu().equal(total)
+        else:
+            actual = ck.rms_norm(placed, gain, eps=1e-5)
+    exact = torch.nn.functional.rms_norm(total.double(), shape[1:], weight.double(), 1e-5)
+    info = torch.finfo(dtype)
+    assert actual.dtype == dtype
+    torch.testing.assert_close(actual.cpu().double(), exact, rtol=info.eps / 2 + 1e-6, atol=info.tiny * info.eps)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_dense_result_compiles_and_has_gradients(compiled, trains):
+    torch.manual_seed(3)
+    inputs = [torch.randn(shape, requires_grad=trains) for shape in ((4, 32), (4, 32), (32,))]
+    run = torch.compile(ck.add_rms_norm, backend="aot_eager", fullgraph=True) if compiled else ck.add_rms_norm
+    actual, total = run(*inputs, eps=0.1), inputs[0] + inputs[1]
+    expected = torch.nn.functional.rms_norm(total, (32,), inputs[2], 0.1), total
+    torch.testing.assert_close(actual, expected)
+    if trains:
+        seeds = torch.randn(2, 4, 32).unbind()
+        torch.testing.assert_close(*(torch.autograd.grad(each, inputs, seeds) for each in (actual, expected)))
 
 
 @everywhere

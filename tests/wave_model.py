@@ -81,7 +81,7 @@ GEMM_METHODS = ("choose_shuffle", "_product", "gemm_plans_up_to")
 OTHER_METHODS = (
     "quantize",
     "quantize_both",
-    "rms_norm_quantize",
+    "rms_norm",
     "dequantize",
     "round_trip",
     "align_rows",

@@ -73,18 +73,22 @@ class GpuBackend(Backend):
         arguments = (x, scheme, config, offsets)
         return self._kernels(plan).quantize_both(*arguments) or super().quantize_both(plan, *arguments)
 
-    def rms_norm_quantize(
+    def rms_norm(
         self,
         plan: Plan,
         x: Buffer[Array],
         weight: Buffer[Array],
         residual: Buffer[Array] | None,
-        scheme: Scheme,
+        scheme: Scheme | None,
         eps: float,
         config: QuantizeConfig,
-    ) -> tuple[Buffer[Quantized], Buffer[Array]]:
-        arguments = (x, weight, residual, scheme, eps, config)
-        return self._kernels(plan).rms_norm_quantize(*arguments) or super().rms_norm_quantize(plan, *arguments)
+    ) -> tuple[Buffer[Any], Buffer[Array]]:
+        if results := self._kernels(plan).rms_norm(x, weight, residual, scheme, eps, config):
+            return results
+        if scheme is None:
+            return super().rms_norm(plan, x, weight, residual, None, eps, config)
+        normed, total = self.rms_norm(plan, x, weight, residual, None, eps, config)
+        return self.quantize(plan, normed, scheme, config), total
 
     def dequantize(self, plan: Plan, x: Buffer[Quantized], dtype: torch.dtype, *, row_major: bool) -> Buffer[Array]:
         values = self._kernels(plan).dequantize(x, dtype)

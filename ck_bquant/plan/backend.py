@@ -23,6 +23,7 @@ from ck_bquant.scheme import Scheme, described_result
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.tensor_ops.encoding import dequantize_in_torch, quantize_in_torch
 from ck_bquant.tensor_ops.groups import group_of_each_row, pad_groups, padded_rows
+from ck_bquant.tensor_ops.norms import rms_norm_in_torch
 from ck_bquant.tensor_ops.routing import sorted_rows, weighted_sums
 
 Build = Callable[[Plan], Buffer[Any] | Sequence[Buffer[Any]]]
@@ -124,31 +125,26 @@ class Backend:
         first, other = self.quantize(plan, x, scheme, config, None, offsets), replace(scheme, block=scheme.block[::-1])
         return first, first if other == scheme else self.quantize(plan, x, other, config, None, offsets)
 
-    def rms_norm_quantize(
+    def rms_norm(
         self,
         plan: Plan,
         x: Buffer[Array],
         weight: Buffer[Array],
         residual: Buffer[Array] | None,
-        scheme: Scheme,
+        scheme: Scheme | None,
         eps: float,
         config: QuantizeConfig,
-    ) -> tuple[Buffer[Quantized], Buffer[Array]]:
-        """The result, and the values that were normed."""
+    ) -> tuple[Buffer[Any], Buffer[Array]]:
+        """The result, which is dense without a scheme, and the values that were normed."""
 
         @torch.no_grad()
         def add(x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
             return (x + residual).contiguous()
 
-        @torch.no_grad()
-        def norm(total: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-            values = total.float()
-            normed = values * values.square().mean(-1, keepdim=True).add_(eps).rsqrt_() * weight.float()
-            return normed.to(total.dtype).contiguous()
-
         dense = Array.row_major(x.holds.shape, x.holds.dtype)
         total = plan.compute("sum", dense, add, x, residual) if residual else x
-        return self.quantize(plan, plan.compute("norm", dense, norm, total, weight), scheme, config), total
+        normed = plan.compute("norm", dense, torch.no_grad()(partial(rms_norm_in_torch, eps=eps)), total, weight)
+        return self.quantize(plan, normed, scheme, config) if scheme else normed, total
 
     def dequantize(self, plan: Plan, x: Buffer[Quantized], dtype: torch.dtype, *, row_major: bool) -> Buffer[Array]:
         """Unless `row_major`, the result has whichever strides come fastest, and is no input for other launches."""

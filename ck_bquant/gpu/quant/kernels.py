@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -76,29 +77,32 @@ class QuantKernels:
         self._plain_rows(job, scheme, FLOAT_DTYPES[dtype])
         return out
 
-    def rms_norm_quantize(
+    def rms_norm(
         self,
         x: Buffer[Array],
         weight: Buffer[Array],
         residual: Buffer[Array] | None,
-        scheme: Scheme,
+        scheme: Scheme | None,
         eps: float,
         config: QuantizeConfig,
-    ) -> tuple[Buffer[Quantized], Buffer[Array]] | None:
-        scheme, shape, dtype, adds = _with_scale_dtype(scheme, x), x.holds.shape, x.holds.dtype, residual is not None
-        if not (fits_kernels(shape) and has_row_quantizer(scheme)):
+    ) -> tuple[Buffer[Any], Buffer[Array]] | None:
+        shape, dtype, adds = x.holds.shape, x.holds.dtype, residual is not None
+        scheme = scheme and _with_scale_dtype(scheme, x)
+        if not fits_kernels(shape) or (scheme and not has_row_quantizer(scheme)):
             return None
         # Besides the inputs, a lane keeps the values as floats across the sum of their squares.
         held_bytes = dtype.itemsize * (1 + adds) + weight.holds.dtype.itemsize + 2
-        if not (policy := whole_row_policy(shape[-1], scheme.block[1], held_bytes, config)):
+        if not (policy := whole_row_policy(shape[-1], scheme.block[1] if scheme else 1, held_bytes, config)):
             return None
-        out, total = self._codes(scheme, shape), x
-        operands = {"x": Operand.of(x), "weight": Operand.of(weight), **_parts(out)}
+        dense, total = Array.row_major(shape, dtype), x
+        out: Buffer[Any] = self._codes(scheme, shape) if scheme else self.plan.allocate("norm", dense)
+        operands = {"x": Operand.of(x), "weight": Operand.of(weight)}
+        operands |= _parts(out) if scheme else {"out": Operand.of(out)}
         if residual:
-            total = self.plan.allocate("sum", Array.row_major(shape, dtype))
+            total = self.plan.allocate("sum", dense)
             operands |= {"residual": Operand.of(residual), "sum": Operand.of(total)}
         source = f"NormedRows<{FLOAT_DTYPES[dtype]}, aligned, {FLOAT_DTYPES[weight.holds.dtype]}, {str(adds).lower()}>"
-        step = _quantize_rows(source, scheme, scheme.element)
+        step = _quantize_rows(source, scheme, scheme.element) if scheme else f"StoreRows<{source}>"
         self.plan.launches.append(Job(shape, operands, policy, config).over_rows("quantize_rows", step, eps=eps))
         return out, total
 

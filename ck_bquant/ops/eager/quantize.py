@@ -1,6 +1,5 @@
 """quantize, its relatives and dequantize."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from ck_bquant.formats import ACTIVATION_DTYPES, SCALE_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized
 from ck_bquant.formats.packing import grid_shape
 from ck_bquant.ops.backends import backend_for
-from ck_bquant.plan.launches import Buffer, Plan
+from ck_bquant.plan.launches import Buffer
 from ck_bquant.plan.memo import prepared
 from ck_bquant.plan.quantize_config import checked_config
 from ck_bquant.plan.runner import Runner
@@ -26,13 +25,6 @@ def quantize(x: Any, scheme: Any, scales: Any = None, offsets: Any = None, confi
 
 def quantize_both(x: Any, scheme: Any, offsets: Any, config: Any) -> tuple[QuantTensor, QuantTensor]:
     return prepared(_prepare_both, (x, offsets), (scheme, config))(x, offsets)  # type: ignore[no-any-return]
-
-
-def rms_norm_quantize(
-    x: Any, residual: Any, weight: Any, scheme: Any, eps: Any, config: Any
-) -> tuple[QuantTensor, torch.Tensor]:
-    """The result, and the values that were normed."""
-    return prepared(_prepare_norm, (x, residual, weight), (scheme, eps, config))(x, residual, weight)  # type: ignore[no-any-return]
 
 
 def dequantize(x: QuantTensor, dtype: torch.dtype) -> torch.Tensor:
@@ -63,23 +55,6 @@ def _prepare_both(x: Any, offsets: Any, named: Any, config: Any) -> Runner:
     return backend.runner(("x", "offsets"), lambda plan: backend.quantize_both(plan, _input(x), scheme, config, groups))
 
 
-def _prepare_norm(x: Any, residual: Any, weight: Any, named: Any, eps: Any, config: Any) -> Runner:
-    scheme, config, rows = as_scheme(named), checked_config(config), _input(x)
-    if residual is not None:
-        check_tensor("residual", residual, (x.dtype,), shape=x.shape, device=x.device)
-    check_tensor("weight", weight, ACTIVATION_DTYPES, shape=x.shape[-1:], device=x.device)
-    if not isinstance(eps, int | float):
-        raise TypeError(f"eps is {eps!r}; expected a number")
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps is {eps!r}; expected a finite number that is not negative")
-    backend, given = backend_for(x.device), (Buffer("weight", Array.of(weight)), Buffer.optional("residual", residual))
-
-    def build(plan: Plan) -> tuple[Buffer[Any], ...]:
-        return backend.rms_norm_quantize(plan, rows, *given, scheme, eps, config)
-
-    return backend.runner(("x", "residual", "weight"), build)
-
-
 def _prepare_dequantize(x: Quantized, dtype: torch.dtype) -> Runner:
     check_dtype("dtype", dtype, (*ACTIVATION_DTYPES, torch.float64))
     backend = backend_for(x.device)
@@ -91,10 +66,14 @@ def _prepare_round_trip(x: Any, named: Any, dtype: torch.dtype) -> Runner:
     return backend.runner(("x",), lambda plan: backend.round_trip(plan, _input(x), as_scheme(named), dtype))
 
 
-def _input(x: Any) -> Buffer[Array]:
+def check_rows(x: Any) -> None:
     check_tensor("x", x, ACTIVATION_DTYPES)
     if x.ndim not in (2, 3):
         raise ValueError(f"x has shape {tuple(x.shape)}; expected a matrix or a stack of matrices")
+
+
+def _input(x: Any) -> Buffer[Array]:
+    check_rows(x)
     return Buffer("x", Array.of(x))
 
 

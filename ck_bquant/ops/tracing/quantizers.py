@@ -9,6 +9,7 @@ import torch
 from ck_bquant.base.checks import check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, FLOAT_DTYPES
 from ck_bquant.ops.eager import cast as eager_cast
+from ck_bquant.ops.eager import norms as eager_norms
 from ck_bquant.ops.eager import quantize as eager
 from ck_bquant.ops.tracing.arguments import (
     empty_result,
@@ -16,6 +17,7 @@ from ck_bquant.ops.tracing.arguments import (
     flat_result,
     operand_from,
     operand_schema,
+    optional_scheme_text,
     result_from,
     scheme_from,
     scheme_text,
@@ -81,23 +83,24 @@ def _fake_both(x: torch.Tensor, text: str, offsets: Any, config: str | None) -> 
     return _empty(x, scheme, offsets) + _empty(x, replace(scheme, block=scheme.block[::-1]), offsets)
 
 
-def rms_norm_quantize(
-    x: torch.Tensor, residual: Any, weight: torch.Tensor, named: Scheme | str, eps: float, config: Any
-) -> tuple[QuantTensor, torch.Tensor]:
+def rms_norm(
+    x: torch.Tensor, residual: Any, weight: torch.Tensor, scheme: Scheme | None, eps: float, config: Any
+) -> tuple[Any, torch.Tensor]:
     """The second result is the sum, if there is a residual."""
     check_tensor("x", x, ACTIVATION_DTYPES)
     with torch.no_grad():
-        parts = _rms_norm_quantize(x, residual, weight, scheme_text(named), eps, _config_text(config))
-    return result_from(parts, x.shape[-1], as_scheme(named)), parts[-1]
+        parts = _rms_norm(x, residual, weight, optional_scheme_text(scheme), eps, _config_text(config))
+    return result_from(parts, x.shape[-1], scheme) if scheme else parts[0], parts[-1]
 
 
-def _real_norm(x: torch.Tensor, residual: Any, weight: Any, text: str, eps: float, config: str | None) -> Parts:
-    result, total = eager.rms_norm_quantize(x, residual, weight, scheme_from(text), eps, _config_from(config))
-    return flat_result(result) + ([] if residual is None else [total])
+def _real_norm(x: torch.Tensor, residual: Any, weight: Any, text: str | None, eps: float, config: str | None) -> Parts:
+    result, total = eager_norms.rms_norm(x, residual, weight, scheme_from(text), eps, _config_from(config))
+    return (flat_result(result) if text else [result]) + ([] if residual is None else [total])
 
 
-def _fake_norm(x: torch.Tensor, residual: Any, weight: Any, text: str, eps: float, config: str | None) -> Parts:
-    return _empty(x, scheme_from(text)) + ([] if residual is None else [x.new_empty(x.shape)])
+def _fake_norm(x: torch.Tensor, residual: Any, weight: Any, text: str | None, eps: float, config: str | None) -> Parts:
+    result = _empty(x, scheme_from(text)) if text else [x.new_empty(x.shape)]
+    return result + ([] if residual is None else [x.new_empty(x.shape)])
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype, saturate: bool | None, rounding: str | None) -> torch.Tensor:
@@ -144,8 +147,8 @@ _quantize = define(
 _quantize_both = define(
     "quantize_both(Tensor x, str scheme, Tensor? offsets, str? config) -> Tensor[]", _real_both, _fake_both
 )
-_rms_norm_quantize = define(
-    "rms_norm_quantize(Tensor x, Tensor? residual, Tensor weight, str scheme, float eps, str? config) -> Tensor[]",
+_rms_norm = define(
+    "rms_norm_quantize(Tensor x, Tensor? residual, Tensor weight, str? scheme, float eps, str? config) -> Tensor[]",
     _real_norm,
     _fake_norm,
 )

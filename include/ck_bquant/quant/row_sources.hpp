@@ -1,4 +1,4 @@
-// Where the values that QuantizeRows quantizes come from.
+// Where the values that QuantizeRows quantizes come from, and a step that only stores them.
 #pragma once
 
 #include "ck_bquant/quant/row_tile.hpp"
@@ -78,6 +78,25 @@ struct NormedRows {
     for (int i = 0; i < piece_size; ++i) values[i] = combine(values[i], others[i]);
     return narrow_words<X>(values);
   }
+};
+
+template <class Source>
+class StoreRows {
+ public:
+  template <Policy policy>
+  CK_DEVICE StoreRows(const QuantArgs& args, const RowTile<policy>& tile)
+      : source(args, tile), out(args.out, tile.origin) {}
+
+  template <Policy policy>
+  CK_DEVICE void run(const QuantArgs& args, const RowTile<policy>& tile) const {
+    const auto pieces = source.load(args, tile);
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) out.store(tile.place(i), pieces[i]);
+  }
+
+ private:
+  Source source;
+  Window<typename Source::X, Source::aligned> out;
 };
 
 }  // namespace ck_bquant::quant
