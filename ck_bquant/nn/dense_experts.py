@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ck_bquant.formats.activations import ACTIVATIONS, Activation
+from ck_bquant.formats.activations import Activation
 from ck_bquant.nn.dense_linears import has_hooks
 from ck_bquant.nn.experts import QuantExperts
 from ck_bquant.nn.routed_experts import RoutedExperts, TorchActivation, route_presorted
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tensor_ops.probing import Random, known_activation
 
 _GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
 ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -124,15 +125,9 @@ class _ModelsActivation:
 
 
 def _activation_of(module: Any, is_gated: bool) -> Activation:
-    """Found by its values, because models vary the limits and the order of gate and up under the same names."""
-    function, sizes = _ModelsActivation(module, is_gated), torch.logspace(-1, 4, 64, device="cpu")[:, None]
-    sums = _Random()(len(sizes), 256) * sizes.float()
-    theirs = function(sums.clone())
-    # An absolute tolerance that grows with the inputs allows for other ways of rounding the same function.
-    tolerance = 1e-5 * sizes * sizes.clamp(max=1) + 1e-5 * theirs.abs()
-    for known in ACTIVATIONS.values():
-        if known.is_gated == is_gated and ((known.function(sums) - theirs).abs() <= tolerance).all():
-            return known
+    function = _ModelsActivation(module, is_gated)
+    if known := known_activation(function):
+        return known
     if not is_gated:
         return TorchActivation(type(module).__name__, function)
     is_concatenated = getattr(module, "is_concatenated", True)
@@ -141,7 +136,7 @@ def _activation_of(module: Any, is_gated: bool) -> Activation:
 
 def _does_no_more(module: Any, layout: ExpertsLayout) -> bool:
     """Whether the module's own forward is a weighted sum of its experts, on narrow stand-ins for its weights."""
-    random, width = _Random(), _TRIAL_WIDTH * (2 if layout.activation.is_gated else 1)
+    random, width = Random(), _TRIAL_WIDTH * (2 if layout.activation.is_gated else 1)
     count, hidden = len(module.down_proj), module.down_proj.shape[2 if layout.is_transposed else 1]
     # Every expert is a window on the same values, one further along.
     first = (random(count + width - 1, hidden) / hidden**0.5).unfold(0, width, 1)
@@ -176,13 +171,3 @@ def _does_no_more(module: Any, layout: ExpertsLayout) -> bool:
     # A row whose gates are all shut is next to nothing, and has only its rounding to show.
     limits = 1e-3 * (expected.norm(dim=1) + 1e-2 * x.norm(dim=1))
     return all(each.shape == x.shape and ((each - expected).norm(dim=1) <= limits).all() for each in outputs)
-
-
-class _Random:
-    """The same values each time, whatever the default device and dtype, and with the global generator untouched."""
-
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
-
-    def __call__(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
