@@ -9,6 +9,7 @@ import wave_model
 
 import ck_bquant as ck
 from ck_bquant.gpu.gemm.pipelines import config_named
+from ck_bquant.gpu.jit.driver import CudaMachine
 
 # So few that persistent blocks loop even on a small problem.
 MODEL_MULTIPROCESSORS = 4
@@ -42,7 +43,7 @@ class Route:
             return wave_model.serving_cpu_tensors(self.machine, multiprocessors=max(MODEL_MULTIPROCESSORS, cluster))
         if self.machine == "gpu" and self.pipeline in ("decode", "hopper") and torch.version.hip:
             pytest.skip("the GPU is AMD's")
-        if self.machine == "gpu" and self.pipeline == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        if self.machine == "gpu" and self.pipeline == "hopper" and not CudaMachine.of(self.device).target.is_hopper:
             pytest.skip("the GPU is not an sm_90")
         return contextlib.nullcontext()
 

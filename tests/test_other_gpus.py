@@ -130,10 +130,10 @@ def test_a_config_whose_cluster_does_not_fit_is_refused():
 @pytest.fixture
 def install(monkeypatch):
     """Makes torch see these GPUs."""
-    cards = {"T4": (7, 5), "V100": (7, 0), "A100": (8, 0), "MI250": (9, 0)}
+    cards = {"T4": (7, 5), "V100": (7, 0), "A100": (8, 0), "H100": (9, 0), "MI250": (9, 0)}
 
     def properties(name):
-        sizes = {"multi_processor_count": 40, "shared_memory_per_multiprocessor": 65536}
+        sizes = {"multi_processor_count": 40, "shared_memory_per_multiprocessor": 228 * 1024}
         return SimpleNamespace(name=name, major=cards[name][0], minor=cards[name][1], gcnArchName="gfx90a", **sizes)
 
     def install(*names):
@@ -176,3 +176,36 @@ def test_the_demo_runs_beside_a_t4(install):
     assert result.exit_code == 0, result.output
     assert "Using the CPU, because cuda:0 is T4" in result.stderr
     assert "Every layout is within the accuracy bound" in result.stdout
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+def test_a_card_acts_as_another_and_keeps_its_caches_apart(install, bindings, monkeypatch, arch):
+    install("H100")
+    own = driver.CudaMachine.of(torch.device("cuda", 0)).target
+    monkeypatch.setenv("CK_BQUANT_AS", arch)
+    target, real = driver.CudaMachine.of(torch.device("cuda", 0)).target, Target.named(arch)
+    assert (target.has_pdl, target.fp8_elements, target.is_hopper) == (real.has_pdl, real.fp8_elements, False)
+    assert (target.shared_bytes, target.multiprocessors) == (real.shared_bytes, own.multiprocessors)
+    assert Target.of_name(target.name) == target
+    assert len({each.name for each in (own, target, replace(real, multiprocessors=40))}) == 3
+    assert len({cache.entry_path(FILL, each.build) for each in (own, target, real)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("arch", "present"),
+    [("sm_80", set()), ("sm_89", {"e4m3x2"}), ("sm_120", {"e4m3x2", "griddepcontrol"})],
+)
+def test_its_kernels_lack_the_instructions_that_the_other_lacks(bindings, monkeypatch, arch, present):
+    monkeypatch.setattr(nvrtc, "_nearest_known", lambda host: "compute_90")
+    target = Target.named("sm_90a").acting_as(arch, "arch")
+    instance = choose(problem_of("fp8_block", None, torch.float16, 8, 256, 256), target, "decode").pipeline.instance
+    ptx = nvrtc.build(instance, target.build, cache.compiler.INCLUDE)[0].decode()
+    assert {word for word in ("e4m3x2", "griddepcontrol") if word in ptx} == present
+
+
+@pytest.mark.parametrize("value", ["80", "sm_75", "sm_89", "sm_90a", "gfx942", "sm_80_on_sm_90a"])
+def test_a_card_cannot_act_as_one_with_more_instructions(install, monkeypatch, value):
+    install("A100")
+    monkeypatch.setenv("CK_BQUANT_AS", value)
+    with pytest.raises(ValueError, match=f"CK_BQUANT_AS is '{value}'; expected one of sm_80, sm_86, sm_87 on this"):
+        device_named("auto")

@@ -8,6 +8,7 @@ import wave_model
 from routes import Route, on
 
 import ck_bquant as ck
+from ck_bquant.gpu.jit.driver import CudaMachine
 from ck_bquant.nn import linear
 from ck_bquant.plan import backend
 
@@ -55,7 +56,7 @@ def assert_near(out, expected):
     ],
 )
 def test_a_quant_goes_through_scratch_memory(device, a_quant, config):
-    if device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+    if device.type == "cuda" and config.startswith("hopper") and not CudaMachine.of(device).target.is_hopper:
         pytest.skip("the GPU is not an sm_90")
     weight = ck.quantize(values(N, K, seed=1), "fp8_block")
     for seed in (2, 3):

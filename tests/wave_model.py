@@ -48,7 +48,8 @@ class Grid(ctypes.Structure):
 
 class WaveModel(Machine):
     def load(self, instance):
-        return load_kernel(instance.name, instance.source, CDNA_GENERATIONS.get(self.target.arch))
+        preamble = "" if self.target.fp8_elements else "#define CK_CAPABILITY 80\n"
+        return load_kernel(instance.name, preamble + instance.source, CDNA_GENERATIONS.get(self.target.arch))
 
     def bind(self, launches, places):
         def start(*pointers):

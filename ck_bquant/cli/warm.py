@@ -62,6 +62,6 @@ def warm(
         list(track(compiled, "compiling", total=len(instances), console=stderr, transient=True))
     finally:
         pool.shutdown(cancel_futures=True)
-    if not all(entry_path(instance, target.arch).exists() for instance in instances):
+    if not all(entry_path(instance, target.build).exists() for instance in instances):
         raise OSError(f"cannot write to the kernel cache {cache_folder()}; expected CK_BQUANT_CACHE to be writable")
-    console.print(f"{len(instances)} kernel(s) for {target.arch} are in {cache_folder()}", soft_wrap=True)
+    console.print(f"{len(instances)} kernel(s) for {target.build} are in {cache_folder()}", soft_wrap=True)

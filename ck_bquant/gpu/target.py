@@ -10,6 +10,9 @@ WAVE_SIZE = 32
 AMD_ARCHS = ("gfx942", "gfx950")
 _RESERVED_SHARED_BYTES = 1024
 """What NVIDIA's driver keeps of a multiprocessor's shared memory for each block."""
+INSTRUCTION_SETS = (80, 89, 90)
+"""The NVIDIA capabilities that the headers tell apart: the second adds FP8, and the third PDL."""
+_ON = "_on_"
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,15 @@ class Target:
     multiprocessors: int
     shared_bytes: int
     """Of one multiprocessor."""
+    host: str | None = None
+    """The card's own architecture, if it only keeps within the instructions and shared memory of `arch`."""
 
     @staticmethod
     def named(arch: str) -> Target:
         """A typical GPU of an architecture, to plan and compile for without having one."""
+        guest, _, host = arch.partition(_ON)
+        if guest in _TYPICAL and host in _TYPICAL:
+            return Target.named(host).acting_as(guest, "arch")
         if arch not in _TYPICAL:
             raise ValueError(f"arch is {arch!r}; expected one of {', '.join(_TYPICAL)}")
         return Target(arch, *_TYPICAL[arch])
@@ -34,10 +42,29 @@ class Target:
             raise ValueError(f"device is {name!r}; expected a GPU, such as sm_90a_132sm")
         return replace(Target.named(parts[1]), multiprocessors=int(parts[2]))
 
+    def acting_as(self, arch: str, argument: str) -> Target:
+        """This card, kept within another architecture. `argument` is what an error calls `arch`."""
+        if arch == self.arch:
+            return self
+        possible = [each for each in _TYPICAL if self._can_act_as(Target.named(each))]
+        if arch not in possible:
+            raise ValueError(f"{argument} is {arch!r}; expected one of {', '.join(possible)} on this {self.arch} GPU")
+        return Target(arch, self.multiprocessors, min(self.shared_bytes, Target.named(arch).shared_bytes), self.arch)
+
+    def _can_act_as(self, other: Target) -> bool:
+        if self.is_amd or other.is_amd or other.is_hopper:
+            return other.arch == self.arch
+        return instruction_set_of(other.arch) <= instruction_set_of(self.arch)
+
+    @property
+    def build(self) -> str:
+        """What its kernels are compiled for and cached under: "sm_80", or "sm_80_on_sm_90a" with a host."""
+        return f"{self.arch}{_ON}{self.host}" if self.host else self.arch
+
     @property
     def name(self) -> str:
         """What tuned tables call this GPU."""
-        return f"{self.arch}_{self.multiprocessors}sm"
+        return f"{self.build}_{self.multiprocessors}sm"
 
     @property
     def is_hopper(self) -> bool:
@@ -84,6 +111,17 @@ class Target:
 def capability_of(arch: str) -> int:
     """Of an NVIDIA architecture: 90 for sm_90a."""
     return int(arch.removeprefix("sm_").removesuffix("a"))
+
+
+def instruction_set_of(arch: str) -> int:
+    wanted = capability_of(arch)
+    return max((each for each in INSTRUCTION_SETS if each <= wanted), default=wanted)
+
+
+def parts_of(build: str) -> tuple[str, str]:
+    """The architecture whose instructions a Target.build may use, and the one that runs them."""
+    guest, _, host = build.partition(_ON)
+    return guest, host or guest
 
 
 _TYPICAL = {

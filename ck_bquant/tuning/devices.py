@@ -1,5 +1,6 @@
 """The device that a command or a sweep is asked to use."""
 
+import os
 import re
 import sys
 
@@ -30,6 +31,8 @@ def _best_device() -> torch.device:
         try:
             CudaMachine.of(gpu)
         except ValueError as error:
+            if os.environ.get("CK_BQUANT_AS"):
+                raise  # whoever sets it wants this GPU
             refusals.append(str(error))
         else:
             chosen = gpu

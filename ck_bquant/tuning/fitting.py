@@ -144,7 +144,7 @@ class Timings:
 
 
 def arch_of(results: Sequence[Result]) -> str:
-    archs = sorted({Target.of_name(device).arch for device in {result.device for result in results}})
+    archs = sorted({Target.of_name(device).build for device in {result.device for result in results}})
     if len(archs) != 1:
         raise ValueError(f"the sweeps have timings from {' and '.join(archs) or 'no GPU'}; expected one architecture")
     return archs[0]

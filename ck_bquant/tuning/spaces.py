@@ -115,7 +115,7 @@ class GpuSpace:
         self._compilers.shutdown(cancel_futures=True)
 
     def _compile(self, instance: Instance) -> None:
-        code_object(instance, self._target.arch)  # the worker finds it in the disk cache
+        code_object(instance, self._target.build)  # the worker finds it in the disk cache
 
 
 class CpuSpace:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
@@ -64,6 +65,11 @@ def _claimed_shared_bytes(launch: Launch, target: Target) -> int:
 
 @functools.cache
 def _target(index: int) -> Target:
+    card = _card(index)
+    return card.acting_as(os.environ.get("CK_BQUANT_AS") or card.arch, "CK_BQUANT_AS")
+
+
+def _card(index: int) -> Target:
     gpu = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         # Features follow the name, as in gfx942:sramecc+:xnack-. Code that names none runs with any.
@@ -81,7 +87,7 @@ def _target(index: int) -> Target:
 def _kernel(instance: Instance, index: int) -> Any:
     target = _target(index)
     return _launcher().Kernel(
-        code_object(instance, target.arch), instance.name, index, target.shared_bytes_per_block(1)
+        code_object(instance, target.build), instance.name, index, target.shared_bytes_per_block(1)
     )
 
 

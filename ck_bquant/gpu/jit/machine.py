@@ -17,7 +17,7 @@ class Machine:
 
     def load(self, instance: Instance) -> object:
         """Does all that a kernel needs before its first launch. Several threads may call this."""
-        return code_object(instance, self.target.arch)
+        return code_object(instance, self.target.build)
 
     def bind(self, launches: Sequence[Launch], places: Places) -> Callable[..., None]:
         """As Backend.bind."""

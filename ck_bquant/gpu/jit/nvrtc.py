@@ -10,15 +10,13 @@ from typing import Any
 import torch
 
 from ck_bquant.gpu.jit.launch import Instance
-from ck_bquant.gpu.target import capability_of
+from ck_bquant.gpu.target import capability_of, instruction_set_of, parts_of
 
 OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
 SUFFIX = ".cubin"
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CONDA_PREFIX")
 _TEGRA = (87, 88, 101, 110)
 """Capabilities that share no machine code with the others of their major version."""
-_INSTRUCTION_SETS = (80, 89, 90)
-"""The capabilities that the headers tell apart. Code for an earlier one lacks what a plan counts on: FP8, or PDL."""
 _SERIALIZED = "wgmma.mma_async instructions are serialized"
 _FIRST_TO_OVERLAP_WGMMA = (12, 8)
 _first_warning = threading.Lock()
@@ -27,8 +25,11 @@ _first_warning = threading.Lock()
 
 def build(instance: Instance, arch: str, include: Path) -> tuple[bytes, str]:
     """A cubin, or PTX if this NVRTC can make no cubin that runs on `arch`. The driver loads either."""
-    nvrtc, nearest = _nvrtc(), _nearest_known(arch)
-    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={nearest}", f"--include-path={include}")]
+    guest, host = parts_of(arch)
+    nvrtc, nearest = _nvrtc(), _nearest_known(host)
+    limit = [f"-DCK_CAPABILITY={capability_of(guest)}"] * (guest != host)
+    words = (*OPTIONS, *limit, f"--gpu-architecture={nearest}", f"--include-path={include}")
+    options = [word.encode() for word in words]
     program = _checked(nvrtc.nvrtcCreateProgram(instance.source.encode(), b"instance.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -59,7 +60,7 @@ def _nearest_known(arch: str) -> str:
     wanted, known = capability_of(arch), _known_capabilities()
     if wanted in known:
         return arch
-    least = max((each for each in _INSTRUCTION_SETS if each <= wanted), default=wanted)
+    least = instruction_set_of(arch)  # code for an earlier one would lack what a plan counts on
     nearest = max((each for each in known if least <= each < wanted and each not in _TEGRA), default=None)
     if nearest is None:
         raise RuntimeError(f"{version()} cannot compile for {arch}; expected a torch that is built for a newer CUDA")

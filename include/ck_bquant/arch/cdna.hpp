@@ -15,6 +15,7 @@ namespace ck_bquant::arch::inline cdna {
 
 constexpr int wave_size = 64;
 constexpr bool computes_in_fnuz = CK_CDNA == 3;
+constexpr bool converts_fp8 = true;
 
 using cdna_isa::block_count;
 using cdna_isa::block_index;
@@ -81,6 +82,8 @@ CK_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   const auto x = unpack_fp16_pair(a), y = unpack_fp16_pair(b), z = unpack_fp16_pair(c);
   return pack_pair<T>(fused_multiply_add(x[0], y[0], z[0]), fused_multiply_add(x[1], y[1], z[1]));
 }
+
+CK_DEVICE u32 halves_with_magnitude(u32 pair, u32 magnitudes);  // never called, as these GPUs convert FP8
 
 CK_DEVICE u32 e4m3_to_fp16_pair(u32 codes) {
   const auto values = cdna_isa::decode_fp8_pair(computes_in_fnuz ? halved_as_fnuz(codes) : codes);

@@ -3,6 +3,13 @@
 
 #include "ck_bquant/numeric/types.hpp"
 
+// Whose instructions the kernel may use. A build sets it lower to run an earlier GPU's code on a later one.
+#if !defined(CK_CAPABILITY) && defined(__CUDA_ARCH__)
+#define CK_CAPABILITY (__CUDA_ARCH__ / 10)
+#elif !defined(CK_CAPABILITY)
+#define CK_CAPABILITY 0
+#endif
+
 // Defines the entry point of one instance. `Kernel` has Args, threads, blocks_per_sm and run(args).
 #define CK_DEFINE_KERNEL(name, Kernel)                                                 \
   extern "C" __global__ void __launch_bounds__(Kernel::threads, Kernel::blocks_per_sm) \
@@ -14,6 +21,7 @@ namespace ck_bquant::arch {
 
 inline constexpr int wave_size = 32;
 inline constexpr bool computes_in_fnuz = false;
+inline constexpr bool converts_fp8 = CK_CAPABILITY >= 89;  // by one instruction
 
 CK_DEVICE int thread_index() { return threadIdx.x; }
 CK_DEVICE int lane_index() { return threadIdx.x % wave_size; }
@@ -51,12 +59,12 @@ CK_DEVICE void pin(T*& value) {
 
 // PDL: a kernel may start early, but touches nothing that the previous one does before this returns.
 CK_DEVICE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if CK_CAPABILITY >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 CK_DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
+#if CK_CAPABILITY >= 90
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -66,7 +74,7 @@ CK_DEVICE void drop_stale_reads() { asm volatile("fence.acq_rel.gpu;" ::: "memor
 CK_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 // The address and the size are multiples of 16.
 CK_DEVICE void prefetch_range_to_l2(const void* address, int bytes) {
-#if __CUDA_ARCH__ >= 900
+#if CK_CAPABILITY >= 90
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
@@ -121,6 +129,7 @@ CK_DEVICE Vector<u32, 4> load_matrices(const void* row) {
 // may b have a type U of its own.
 template <class T, class U = T>
 CK_DEVICE void mma(Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
+  static_assert(sizeof(T) > 1 || !CK_CAPABILITY || CK_CAPABILITY >= 89);
 #define CK_MMA(A, B, shape, types)                                           \
   if constexpr (is_same<T, A> && is_same<U, B>)                              \
   asm("mma.sync.aligned." shape ".row.col.f32." types                        \
@@ -144,7 +153,7 @@ CK_DEVICE float round_for_mma(float value) {
   return bit_cast<float>(rounded);
 }
 
-// Byte i of the result is byte (nibble i of `selector`, 0 to 7) of high:low.
+// Byte i of the result is byte (nibble i of `selector`, 0 to 7) of high:low. Adding 8 asks for copies of its top bit.
 CK_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
@@ -183,9 +192,16 @@ CK_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   return result;
 }
 
+// All ones in each half where the magnitude of `pair` equals `magnitudes`, a pair of finite fp16 values.
+CK_DEVICE u32 halves_with_magnitude(u32 pair, u32 magnitudes) {
+  u32 mask;
+  asm("{.reg .b32 own; abs.f16x2 own, %1; set.eq.u32.f16x2 %0, own, %2;}" : "=r"(mask) : "r"(pair), "r"(magnitudes));
+  return mask;
+}
+
 // The two low bytes of `codes`, as e4m3, to an fp16 pair.
 CK_DEVICE u32 e4m3_to_fp16_pair(u32 codes) {
-#if __CUDA_ARCH__ >= 890
+#if CK_CAPABILITY >= 89
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(codes)));
   return pair;
@@ -197,7 +213,7 @@ CK_DEVICE u32 e4m3_to_fp16_pair(u32 codes) {
 // Two e4m3 or e5m2 codes, the first in the low byte. Rounds to nearest even and saturates.
 template <class Element>
 CK_DEVICE u16 pack_fp8_pair(float first, float second) {
-#if __CUDA_ARCH__ >= 890
+#if CK_CAPABILITY >= 89
   u16 codes;
   if constexpr (is_same<Element, e4m3>)
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(first), "f"(second));

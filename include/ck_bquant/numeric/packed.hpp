@@ -67,10 +67,25 @@ inline constexpr float odd_row_factor = is_same<T, bf16> && Element::bits == 4 &
 template <class Scale>
 inline constexpr bool fits_bf16 = !is_same<Scale, fp32> && !is_same<Scale, fp16>;
 
+template <class Element>
+inline constexpr bool is_decoded_by_hand = is_same<Element, e4m3> && !arch::converts_fp8;
+
+// With its fields in T's places a code reads too small by the difference of the biases, subnormals included.
+template <class T, bool keeps_negative_zero>
+CK_DEVICE u32 e4m3_pair_by_hand(u32 codes) {
+  constexpr int shift = T::mantissa_bits - e4m3::mantissa_bits;
+  constexpr u32 signs = both_halves(0x8000), nan_codes = both_halves(0x7f << shift);
+  const u32 small = arch::permute_bytes(codes, 0, 0x9180) << shift & (signs | nan_codes);
+  const u32 nan_or_zero = arch::halves_with_magnitude(small, nan_codes) | (keeps_negative_zero ? signs : 0);
+  return arch::fma_pairs<T>(small, power_of_two_pair<T>(T::bias - e4m3::bias), nan_or_zero);
+}
+
 // Every eight-bit format fits fp16 exactly.
 template <class Element>
 CK_DEVICE u32 bytes_to_fp16_pair(u32 codes) {
-  if constexpr (is_same<Element, e4m3>) {
+  if constexpr (is_decoded_by_hand<Element>) {
+    return e4m3_pair_by_hand<fp16, true>(codes);
+  } else if constexpr (is_same<Element, e4m3>) {
     return arch::e4m3_to_fp16_pair(codes);
   } else if constexpr (is_same<Element, e5m2>) {
     return arch::permute_bytes(codes, 0, 0x1404);
@@ -87,7 +102,9 @@ CK_DEVICE u32 bytes_to_fp16_pair(u32 codes) {
 template <class T, class Element>
 CK_DEVICE u32 decode_pair(u32 codes, bool is_odd_row, u32 zero) {
   const int place = is_odd_row ? 4 : 0;
-  if constexpr (Element::bits == 8) {
+  if constexpr (is_decoded_by_hand<Element>) {
+    return e4m3_pair_by_hand<T, false>(codes);
+  } else if constexpr (Element::bits == 8) {
     const u32 pair = bytes_to_fp16_pair<Element>(codes);
     if constexpr (is_same<T, fp16>) return pair;
     const auto values = arch::unpack_fp16_pair(pair);
@@ -130,7 +147,7 @@ template <class Element, class Scale>
 CK_DEVICE u32 decode_scaled_pair(u32 codes, bool is_odd_row, u32 zero, float scale) {
   if constexpr (fits_bf16<Scale>) {
     return multiply_pairs<bf16>(decode_pair<bf16, Element>(codes, is_odd_row, zero), bit_cast<u32>(scale));
-  } else if constexpr (Element::bits == 8) {
+  } else if constexpr (Element::bits == 8 && !is_decoded_by_hand<Element>) {
     const auto values = arch::unpack_fp16_pair(bytes_to_fp16_pair<Element>(codes));
     return arch::pack_pair<bf16>(values[0] * scale, values[1] * scale);
   } else {

@@ -137,7 +137,7 @@ class Decode(Pipeline):
 
     @property
     def rates(self) -> DecodeRates:
-        return rates_of(DecodeRates, self.name, self.target.arch)
+        return rates_of(DecodeRates, self.name, self.target.build)
 
     def work(self, sizes: Sizes) -> DecodeWork:
         c, p, multiprocessors = self.config, self.problem, self.target.multiprocessors

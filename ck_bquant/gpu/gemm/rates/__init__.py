@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, cast
 
+from ck_bquant.gpu.target import parts_of
+
 Rates = TypeVar("Rates")
 
 FOLDER = Path(__file__).parent
@@ -28,9 +30,8 @@ def path_of(arch: str) -> Path:
 
 def stored(arch: str) -> dict[str, dict[str, float]]:
     """By pipeline."""
-    sections: dict[str, dict[str, float]] = json.loads(
-        path_of(arch if path_of(arch).exists() else _FALLBACK).read_text()
-    )
+    path = next(path for path in map(path_of, (arch, parts_of(arch)[1], _FALLBACK)) if path.exists())
+    sections: dict[str, dict[str, float]] = json.loads(path.read_text())
     return sections
 
 

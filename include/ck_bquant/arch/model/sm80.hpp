@@ -35,6 +35,11 @@ constexpr int wave_size = 64;
 constexpr int wave_size = 32;
 #endif
 inline constexpr bool computes_in_fnuz = false;
+#if defined(CK_CAPABILITY)
+constexpr bool converts_fp8 = CK_CAPABILITY >= 89;
+#else
+constexpr bool converts_fp8 = true;
+#endif
 
 int thread_index();
 inline int lane_index() { return thread_index() % wave_size; }
@@ -103,6 +108,11 @@ template <class T>
 u32 fma_pairs(u32 a, u32 b, u32 c) {
   static_assert(is_same<T, bf16> || is_same<T, fp16>);
   return model::fma_pairs(model::operand_of<T>, a, b, c);
+}
+
+inline u32 halves_with_magnitude(u32 pair, u32 magnitudes) {
+  const u32 differences = (pair & 0x7fff7fff) ^ magnitudes;
+  return (differences & 0xffff ? 0 : 0xffff) | (differences >> 16 ? 0 : 0xffff0000);
 }
 
 u32 e4m3_to_fp16_pair(u32 codes);
