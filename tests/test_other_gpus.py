@@ -15,9 +15,10 @@ from typer.testing import CliRunner
 
 from ck_bquant.cli import app
 from ck_bquant.gpu.gemm.planner import all_choices, choose
+from ck_bquant.gpu.gemm.rates.cards import card_of
 from ck_bquant.gpu.jit import cache, driver, nvrtc
 from ck_bquant.gpu.jit.launch import Instance
-from ck_bquant.gpu.target import Target
+from ck_bquant.gpu.target import ARCHS, Target
 from ck_bquant.tuning.devices import device_named
 
 FILL = Instance("fill", 'extern "C" __global__ void fill(int* out) { *out = 7; }', 1, 0)
@@ -209,3 +210,9 @@ def test_a_card_cannot_act_as_one_with_more_instructions(install, monkeypatch, v
     monkeypatch.setenv("CK_BQUANT_AS", value)
     with pytest.raises(ValueError, match=f"CK_BQUANT_AS is '{value}'; expected one of sm_80, sm_86, sm_87 on this"):
         device_named("auto")
+
+
+def test_every_gpu_has_rates():
+    assert all(card_of(Target.named(arch)).dense_tflops > 0 for arch in ARCHS)
+    assert card_of(Target("sm_130", 24, 1 << 16)).dense_tflops == card_of(Target.named("sm_121")).dense_tflops / 2
+    assert card_of(Target.named("sm_80_on_sm_90a")) == card_of(Target.named("sm_90a"))
