@@ -1,11 +1,18 @@
 """The environment in which vLLM's engine runs on the CPU, and talks to nothing but loopback."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 HERE = Path(__file__).resolve().parent
+ENTRY_POINTS = """
+[vllm.general_plugins]
+cpu_ops = cpu_ops:register
+[vllm.platform_plugins]
+cpu_platform = cpu_ops:platform
+"""
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
@@ -25,8 +32,11 @@ def environment(tmp_path_factory):
     package = folder / "cpu_ops-0.dist-info"  # all that an entry point needs
     package.mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_ops\nVersion: 0\n")
-    (package / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_ops = cpu_ops:register\n")
-    paths = {"PYTHONPATH": f"{folder}{os.pathsep}{HERE}", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    (package / "entry_points.txt").write_text(ENTRY_POINTS)
+    paths = {
+        "PYTHONPATH": os.pathsep.join([str(folder), str(HERE), *sys.path]),
+        "VLLM_CACHE_ROOT": str(folder / "cache"),
+    }
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         for name, value in {**ENVIRONMENT, **paths}.items():

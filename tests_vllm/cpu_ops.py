@@ -1,10 +1,17 @@
 """A vLLM plugin for these tests: torch versions of the compiled CPU ops, which the wheel on PyPI lacks."""
 
 import os
+from importlib.metadata import version
 
 import torch
 
 WRONG_KERNEL = "CK_BQUANT_TEST_WRONG_KERNEL"
+IS_OLD = version("vllm").startswith("0.26.")
+
+
+def find_slots(starts, positions, block_table, slots, block_size):
+    for pages, start, stop in zip(block_table, starts, starts[1:], strict=False):
+        slots[start:stop] = pages[positions[start:stop] // block_size] * block_size + positions[start:stop] % block_size
 
 
 def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
@@ -52,9 +59,13 @@ def plant_wrong_kernel(kind):
     layer.forward = wrong
 
 
+def platform():
+    """vLLM 0.26 does not go by VLLM_TARGET_DEVICE."""
+    return "vllm.platforms.cpu.CpuPlatform" if IS_OLD else None
+
+
 def register():
     from vllm import _custom_ops
-    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.v1.attention.backends.cpu_attn import ops
     from vllm.v1.sample.ops import topk_topp_sampler as sampler
 
@@ -62,7 +73,14 @@ def register():
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = write_cache, attention
     _custom_ops.topk_softmax = route
-    cpu_moe.cpu_prepack_moe_weight, cpu_moe.cpu_fused_moe = lambda weight, isa: weight, dense_experts
-    sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
+    if IS_OLD:
+        torch.ops._C.compute_slot_mapping_kernel_impl = find_slots
+        torch.ops._C.silu_and_mul = None  # a constructor looks it up
+        sampler.apply_top_k_top_p = sampler.apply_top_k_top_p_pytorch
+    else:
+        from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+
+        cpu_moe.cpu_prepack_moe_weight, cpu_moe.cpu_fused_moe = lambda weight, isa: weight, dense_experts
+        sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
     if kind := os.environ.get(WRONG_KERNEL):
         plant_wrong_kernel(kind)

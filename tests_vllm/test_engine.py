@@ -122,6 +122,16 @@ def test_two_ranks(tmp_path, kind, splits_experts):
     assert distance(outcome, path, a_quant=None) < TOLERANCE
 
 
+@pytest.mark.parametrize("kind", ["int4_g32_zp", "fp8_block", "dense"])
+def test_dummy_weights_need_only_the_config(tmp_path, kind):
+    path = checkpoint(tmp_path, kind)
+    (path / "model.safetensors").unlink()
+    options = {"additional_config": {"ck_bquant": {"scheme": "int4_g32"}}} if kind == "dense" else {}
+    outcome = engine.run(path, load_format="dummy", dtype="bfloat16", **options)
+    assert torch.tensor(outcome.log_probabilities).isfinite().all()
+    assert re.search(r"ck_bquant runs 6 \w+ linear layers, 1 \w+ expert layers", outcome.log)
+
+
 def test_compiled_graphs_match_and_share_a_key_only_for_the_same_layers(tmp_path):
     """The second checkpoint has the path and the config of the first, but no zero points."""
     keys = []
@@ -166,7 +176,7 @@ def test_a_missing_piece_is_named(tmp_path):
     [
         ({"environment": {"VLLM_BATCH_INVARIANT": "1"}}, "VLLM_BATCH_INVARIANT is not supported"),
         ({"enable_lora": True}, "--enable-lora is not supported"),
-        ({"load_format": "dummy"}, "--load-format dummy is not supported"),
+        ({"load_format": "sharded_state"}, "--load-format sharded_state is not supported"),
         ({"additional_config": {}}, "expected a scheme"),
         ({"additional_config": {"ck_bquant": {"schema": "mxfp4"}}}, "expected the keys"),
         ({"additional_config": {"ck_bquant": {"scheme": {"*.q_proj": "mxfp4"}}}}, "only a part of .*qkv_proj"),

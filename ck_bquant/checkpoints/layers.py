@@ -1,7 +1,7 @@
 """Builds QuantLinear and QuantExperts from stored tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ck_bquant.checkpoints import grids
+from ck_bquant.checkpoints.batches import Batch, UnlikeLayersError, stack_of
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.readers.base import Activations, Reader, Shape, Weight
 from ck_bquant.checkpoints.readers.dense import Dense, dense_weight, scheme_of
@@ -110,6 +111,9 @@ class Builder:
             for key, each in stored.items()
             if shape.has_bias
         }
+        with suppress(TypeError, ValueError):  # one at a time, they are either read or refused by name
+            weights, a_quant = self._in_batches(stored, shape)
+            return shape.layout.quantized(weights, _stacked_biases(bias, shape), a_quant, dtype)
         if isinstance(self.reader, Dense):
             weights = _quantized_experts(stored, shape)
             for each in stored.values():
@@ -127,6 +131,28 @@ class Builder:
         }
         experts = [{name: layers[index, name] for name in shape.projections} for index in indices]
         return shape.layout.adapted(SeparateExperts(experts, shape.layout.activation))
+
+    def _in_batches(
+        self, stored: Mapping[tuple[int, str], Stored], shape: ExpertsShape
+    ) -> tuple[tuple[QuantTensor, QuantTensor], Scheme | None]:
+        schemes = set()
+
+        def read(batch: Batch) -> QuantTensor:
+            (weight, order), (a_quant, input_scale) = self.read(batch, batch.shape)
+            batch.check_all_taken()
+            schemes.add(a_quant)
+            if order is not None or input_scale is not None or len(schemes) > 1:
+                raise UnlikeLayersError
+            return weight
+
+        def stacked(names: Sequence[str]) -> QuantTensor:
+            experts = [[stored[index, name] for name in names] for index in range(shape.experts)]
+            rules = [self.reader.rule_for(layer) for expert in experts for layer in expert]
+            if shape.is_interleaved or rules.count(rules[0]) < len(rules):
+                raise UnlikeLayersError
+            return stack_of(experts, shape.of(names[0]), read)
+
+        return (stacked(shape.projections[:-1]), stacked(shape.projections[-1:])), schemes.pop()
 
     def _is_quantized(self, stored: Stored) -> bool:
         """A layer with no tensors counts too, so that its reader names what is missing."""
@@ -157,7 +183,7 @@ def _offering_a_quant() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{error}. With a_quant=None, activations are not quantized") from error
+        raise type(error)(f"{error}. With a_quant=None, activations are not quantized") from error
 
 
 def _as_linear(read: Read, bias: torch.Tensor | None, dtype: torch.dtype) -> QuantLinear:

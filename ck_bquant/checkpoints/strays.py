@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
 
+from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.readers.base import Reader
 
@@ -81,4 +82,4 @@ def _parents(key: str) -> Iterator[str]:
 
 
 def _stray(key: str) -> ValueError:
-    return ValueError(f"the checkpoint has {key}, which is not supported for this layer")
+    return UnsupportedError(f"the checkpoint has {key}, which is not supported for this layer")

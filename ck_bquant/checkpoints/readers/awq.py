@@ -11,6 +11,7 @@ from ck_bquant.checkpoints.readers.base import Activations, Reader, Shape, Weigh
 from ck_bquant.checkpoints.readers.quark import Export, PackMethod
 from ck_bquant.checkpoints.readers.sections import ROOT, AnyCase, Config, Flag, GroupSize
 from ck_bquant.checkpoints.readers.tool_keys import IntegerType, ToolKeys
+from ck_bquant.scheme import Scheme
 
 _Layout = Annotated[Literal["gemm"] | None, AnyCase]
 
@@ -54,6 +55,14 @@ class Awq(Reader):
         if not config.zero_point and self._is_signed(stored, zeros):
             codes, zeros = codes ^ 8, zeros ^ 8
         return Weight(base.int4_weight(codes.T, stored.scales("scales", (groups, n)).T, zeros.T, block))
+
+    def rule_for(self, stored: Stored) -> object:
+        return self._config.for_layer(stored)
+
+    def declared_scheme(self, stored: Stored) -> Scheme | None:
+        config = self._config.for_layer(stored)
+        scheme = Scheme("int4", (1, config.group_size), zero_point=config.zero_point)
+        return None if self._config.leaves_dense(stored) else scheme
 
     def activations(self, stored: Stored) -> Activations:
         self._config.for_layer(stored).refuse_quantized_inputs()

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 import regex
 import torch
 
+from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.formats import ELEMENTS
 from ck_bquant.formats.packing import grid_shape
@@ -51,6 +52,14 @@ class Reader(ABC):
     def weight(self, stored: Stored, shape: Shape) -> Weight:
         """The [N, K] weight, or a stack of them, in the plain layout."""
 
+    def rule_for(self, stored: Stored) -> object:
+        """The part of the config that applies. Layers for which it is equal are read in the same way."""
+        return stored.name
+
+    def declared_scheme(self, stored: Stored) -> Scheme | None:
+        """What the config alone says of the weight, for a layer that has no tensors. None if it stays dense."""
+        raise UnsupportedError(f"{stored.name} has no tensors; expected some, as its config does not give a scheme")
+
     def activations(self, stored: Stored) -> Activations:
         return Activations()
 
@@ -68,12 +77,14 @@ class Reader(ABC):
 
 def require(what: str, value: object, allowed: Collection[object]) -> None:
     if value not in list(allowed):
-        raise ValueError(f"{what} is {value!r}, which is not supported; expected {' or '.join(map(repr, allowed))}")
+        raise UnsupportedError(
+            f"{what} is {value!r}, which is not supported; expected {' or '.join(map(repr, allowed))}"
+        )
 
 
 def refuse_if_set(what: str, value: object) -> None:
     if value:
-        raise ValueError(f"{what} is {reprlib.repr(value)}, which is not supported")
+        raise UnsupportedError(f"{what} is {reprlib.repr(value)}, which is not supported")
 
 
 def needed(what: str, value: _T | None) -> _T:
@@ -105,7 +116,7 @@ def checked_grid(stored: Stored, key: str, shape: Shape, block: Block) -> Shape:
 def refuse_dynamic_int4(where: str, scheme: Scheme) -> None:
     """Quark and compressed-tensors put a block's largest value at 7.5 steps, where `quantize` has 7."""
     if scheme.element == "int4" and not scheme.zero_point:
-        raise ValueError(f"{where} are symmetric int4 with dynamic scales, which is not supported")
+        raise UnsupportedError(f"{where} are symmetric int4 with dynamic scales, which is not supported")
 
 
 def matrix_shape(stored: Stored, shape: Shape) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from pydantic import BeforeValidator, StrictInt
 
+from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.int32_words import bytes_of, nibbles_of
 from ck_bquant.checkpoints.readers import base
@@ -65,7 +66,9 @@ class _Arguments(Section):
         require(f"(type, num_bits) of {where}", (self.type, self.num_bits), ELEMENT_OF)
         element = ELEMENT_OF[self.type, self.num_bits]
         if not self.symmetric and element != "int4":
-            raise ValueError(f"{where} are asymmetric {element}, which is not supported; only int4 takes zero points")
+            raise UnsupportedError(
+                f"{where} are asymmetric {element}, which is not supported; only int4 takes zero points"
+            )
         scale_dtype = "torch." + (self.scale_dtype or "float32").removeprefix("torch.")
         require(f"{where}.scale_dtype", scale_dtype, _SCALE_DTYPE_OF)
         return Scheme(element, self._block(where), _SCALE_DTYPE_OF[scale_dtype], zero_point=not self.symmetric)
@@ -172,6 +175,15 @@ class CompressedTensors(Reader):
             if found != shape:
                 raise ValueError(f"{stored.key('weight_shape')} holds {found}; expected {shape}")
         return weight
+
+    def rule_for(self, stored: Stored) -> object:
+        return None if self._is_ignored(stored) else self._group(stored)
+
+    def declared_scheme(self, stored: Stored) -> Scheme | None:
+        if self._is_ignored(stored) or not (found := self._group(stored)) or not found.weights:
+            return None
+        scheme = found.weights.scheme(f"{found.where}.weights")
+        return scheme if found.weights.scale_dtype else replace(scheme, scale_dtype=None)
 
     def activations(self, stored: Stored) -> Activations:
         where, group, _ = self._quantized_group(stored)

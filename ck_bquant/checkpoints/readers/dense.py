@@ -27,6 +27,12 @@ class Dense(Reader):
             return Weight(quantize(values, scheme_of(stored)))
         return Weight(stack([quantize(expert, scheme_of(stored)) for expert in values]))
 
+    def rule_for(self, stored: Stored) -> object:
+        return stored.scheme
+
+    def declared_scheme(self, stored: Stored) -> Scheme | None:
+        return stored.scheme
+
 
 def scheme_of(stored: Stored) -> Scheme:
     assert stored.scheme is not None

@@ -78,6 +78,14 @@ class Fp8(Reader):
             weight = QuantTensor(weight.data, 1 / weight.scales.float(), element="e4m3", block=weight.block)
         return Weight(weight)
 
+    def rule_for(self, stored: Stored) -> object:
+        return self._config.for_layer(stored)
+
+    def declared_scheme(self, stored: Stored) -> Scheme | None:
+        if self._config.leaves_dense(stored, self._config.ignored_layers):
+            return None
+        return Scheme("e4m3", self._config.for_layer(stored).block(), torch.float32)
+
     def activations(self, stored: Stored) -> Activations:
         config = self._config.for_layer(stored)
         base.refuse_if_set(f"{ROOT}.activation", config.activation)

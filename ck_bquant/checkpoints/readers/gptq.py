@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 
+from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.int32_words import bytes_of, nibbles_of
 from ck_bquant.checkpoints.readers import base
@@ -12,6 +13,7 @@ from ck_bquant.checkpoints.readers.base import Activations, Reader, Shape, Weigh
 from ck_bquant.checkpoints.readers.sections import AnyCase, Config, GroupSize, Off
 from ck_bquant.checkpoints.readers.tool_keys import IntegerType, ToolKeys
 from ck_bquant.formats.packing import grid_shape
+from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
@@ -60,8 +62,16 @@ class Gptq(Reader):
         if bits == 4:
             return Weight(base.int4_weight(codes, scales, zeros, block), order)
         if bool((zeros != 128).any()):
-            raise ValueError(f"{stored.key('qzeros')} is asymmetric, which is not supported with 8 bits")
+            raise UnsupportedError(f"{stored.key('qzeros')} is asymmetric, which is not supported with 8 bits")
         return Weight(QuantTensor(codes ^ 128, scales, element="int8", block=block), order)
+
+    def rule_for(self, stored: Stored) -> object:
+        return self._config.for_layer(stored)
+
+    def declared_scheme(self, stored: Stored) -> Scheme | None:
+        config = self._config.for_layer(stored)
+        scheme = Scheme(f"int{config.width}", (1, config.group_size), zero_point=not config.sym)
+        return None if self._config.leaves_dense(stored) else scheme
 
     def activations(self, stored: Stored) -> Activations:
         self._config.for_layer(stored).refuse_quantized_inputs()

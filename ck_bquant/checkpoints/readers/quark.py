@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from pydantic import BeforeValidator, ConfigDict, StrictInt
 
+from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.int32_words import nibbles_of
 from ck_bquant.checkpoints.readers import base
@@ -154,6 +155,9 @@ class Quark(Reader):
             require(f"{where}.symmetric, for int8,", spec.symmetric, (None, True))
         return Weight(base.plain_weight(stored, shape, element, block, "weight", "weight_scale"))
 
+    def rule_for(self, stored: Stored) -> object:
+        return self._layer(stored), self.feeds_cache(stored)
+
     def activations(self, stored: Stored) -> Activations:
         where, layer = self._layer(stored)
         self._refuse_outputs(stored, where, layer)
@@ -221,7 +225,7 @@ def _quantizes(spec: object) -> bool:
 
 def _parsed(where: str, spec: object) -> _Tensor:
     if isinstance(spec, list):
-        raise ValueError(f"{where} is a list of stages, as for NVFP4, which is not supported")
+        raise UnsupportedError(f"{where} is a list of stages, as for NVFP4, which is not supported")
     return _Tensor.parse(spec, where)
 
 

@@ -17,8 +17,11 @@ from pydantic import (
     model_validator,
 )
 
+from ck_bquant.checkpoints.errors import UnsupportedError
+
 Config = Mapping[str, Any]
 ROOT = "quantization_config"
+_UNSUPPORTED = ("none_required", "literal_error")  # among pydantic's types of error
 
 # Whoever wrote them, keys with these words say where a checkpoint came from or how it was calibrated.
 _HISTORY = re.compile(
@@ -57,7 +60,8 @@ class Section(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise ValueError(_message(where, error.errors()[0])) from None
+            first = error.errors()[0]
+            raise (UnsupportedError if first["type"] in _UNSUPPORTED else ValueError)(_message(where, first)) from None
 
     @model_validator(mode="before")
     @classmethod

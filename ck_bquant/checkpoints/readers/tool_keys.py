@@ -6,7 +6,7 @@ from pydantic import StrictInt
 
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.readers.base import matches, refuse_if_set
-from ck_bquant.checkpoints.readers.sections import ROOT, AnyCase, Config, Flag, Off, Root, Section
+from ck_bquant.checkpoints.readers.sections import ROOT, AnyCase, Config, Flag, Names, Off, Root, Section
 
 _CALIBRATION = """
     act_group_aware amp batch_size cache_block_outputs enable_alg_ext enable_full_range enable_minmax_tuning
@@ -64,6 +64,13 @@ class ToolKeys(Root):
                 inherited: Config = self.model_dump(exclude_unset=True, exclude={"dynamic"}, by_alias=True)
                 return self.parse({**inherited, **given}, f"{ROOT}.dynamic.{pattern}")
         return self
+
+    def leaves_dense(self, stored: Stored, also: Names = None) -> bool:
+        """By the config. Where a layer has tensors, they decide."""
+        modules = (*(self.modules_to_not_convert or ()), *(also or ()), *(self.extra_config or ()))
+        patterns = (pattern.removeprefix("-:") for pattern in self.dynamic or () if pattern.startswith("-:"))
+        is_listed = any(f".{module}." in f".{name}." for module in modules for name in stored.names)
+        return is_listed or any(matches(pattern, stored) for pattern in patterns)
 
     def refuse_quantized_inputs(self) -> None:
         refuse_if_set(f"{ROOT}.activation", self.activation)

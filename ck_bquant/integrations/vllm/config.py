@@ -102,13 +102,14 @@ class CkConfig(QuantizationConfig):
                 return CkExpertsMethod(layer, startup, names, prefix, vllms_method)
             method = UnquantizedFusedMoEMethod(layer.moe_config)
         elif isinstance(layer, LinearBase):
-            is_router = startup.recipe and prefix.rpartition(".")[2] in ROUTERS
+            is_router = (startup.recipe or startup.dummy) and prefix.rpartition(".")[2] in ROUTERS
             is_padded = getattr(layer, "padding_size", 0)  # its constructor writes to the weight
             if not (is_router or is_padded) and self._takes(
                 prefix, [(each, prefix) for each in names.of_pieces(prefix)]
             ):
                 return CkLinearMethod(startup, names, prefix, vllms_method)
-            method = vllms_method(f"{prefix} is padded") if self._checkpoint else UnquantizedLinearMethod()
+            is_dense = is_router or not self._checkpoint
+            method = UnquantizedLinearMethod() if is_dense else vllms_method(f"{prefix} is padded")
             startup.watch(method)
         else:
             method = vllms_method("") if self._vllms else None

@@ -7,14 +7,15 @@ import torch
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
+from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.layers import ExpertsShape
 from ck_bquant.formats.activations import ACTIVATIONS
-from ck_bquant.integrations.vllm.inbox import Inbox, is_unsupported, vllms_parameter
+from ck_bquant.integrations.vllm.inbox import Inbox, vllms_parameter
 from ck_bquant.integrations.vllm.names import Names
 from ck_bquant.integrations.vllm.options import refuse
 from ck_bquant.integrations.vllm.startup import Startup
-from ck_bquant.integrations.vllm.versions import local_expert
+from ck_bquant.integrations.vllm.versions import NEWER_EXPERT_OPTIONS, local_experts
 from ck_bquant.nn.dense_experts import ExpertsLayout
 from ck_bquant.nn.experts import QuantExperts
 from ck_bquant.nn.routed_experts import INPUT_SCALES, RoutedExperts
@@ -39,13 +40,13 @@ class CkExpertsMethod(FusedMoEMethodBase):
         self._inbox = Inbox(startup)
 
     def create_weights(self, layer: Any, **arguments: Any) -> None:
-        self._arguments = arguments
+        self._arguments, self._local = arguments, local_experts(layer)
 
         def loader_for(part: str) -> Any:
             def receive(
                 param: Any, loaded_weight: Any, weight_name: str, shard_id: str, expert_id: int, **_: Any
             ) -> bool:
-                is_local = local_expert(layer, expert_id) >= 0
+                is_local = expert_id in self._local
                 if is_local:
                     self._inbox.pieces[expert_id, shard_id][part] = loaded_weight
                 return is_local
@@ -62,8 +63,7 @@ class CkExpertsMethod(FusedMoEMethodBase):
         inbox.close(layer)
         pieces = {
             (index, projection): self._stored(layer, expert, shard)
-            for expert in range(self.moe.num_experts)
-            if (index := local_expert(layer, expert)) >= 0
+            for expert, index in self._local.items()
             for shard, projection in _PROJECTIONS.items()
         }
         if inbox.is_dense(pieces.values()):
@@ -71,8 +71,8 @@ class CkExpertsMethod(FusedMoEMethodBase):
         else:
             try:
                 built = self._built(layer, pieces)
-            except ValueError as error:
-                if self._startup.recipe or not is_unsupported(error):
+            except UnsupportedError as error:
+                if self._startup.recipe:
                     raise
                 self._hand_over(layer, self._vllms_method(str(error)), str(error))
             else:
@@ -111,7 +111,7 @@ class CkExpertsMethod(FusedMoEMethodBase):
         if any(getattr(module, "input_order", None) is not None for module in whole.modules()):
             raise ValueError(f"{self._prefix} has act-order; expected none in experts")  # vLLM would drop the order
         if not isinstance(whole, QuantExperts):  # it would wait for the device, which a CUDA graph cannot
-            raise ValueError(f"{self._prefix} has mixed schemes, which is not supported in experts")
+            raise UnsupportedError(f"{self._prefix} has mixed schemes, which is not supported in experts")
         if moe.tp_size == 1:
             return whole
         start = moe.tp_rank * moe.intermediate_size_per_partition
@@ -136,6 +136,7 @@ class CkExpertsMethod(FusedMoEMethodBase):
                 name = _SLOTS[shard] + part
                 if (parameter := vllms_parameter(layer, name, reason)) is not None:
                     parameter.weight_loader(parameter, tensor, name, shard, expert)
+        self._inbox.fill_if_dummy(layer)
         method.process_weights_after_loading(layer)
         self._startup.left(layer, self._prefix, method, reason)
 
@@ -150,8 +151,7 @@ def _refuse_options(layer: Any, prefix: str) -> None:
         "--enable-eplb": moe.moe_parallel_config.enable_eplb,
         "--data-parallel-size": moe.dp_size > 1,
         "--prefill-context-parallel-size": moe.pcp_size > 1,
-        "tp_shard_with_padding": moe.tp_shard_with_padding,
-        "qat_activation_key": moe.qat_activation_key,
+        **{name: getattr(moe, name, None) for name in NEWER_EXPERT_OPTIONS},
         **{name: getattr(layer, name) is not None or getattr(moe, name) is not None for name in _CLAMPS},
     }
     for option, is_set in options.items():

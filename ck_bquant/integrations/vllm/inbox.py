@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
+from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
 
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.readers.base import Reader
@@ -54,11 +55,16 @@ class Inbox:
     def is_dense(self, pieces: Iterable[Stored]) -> bool:
         """Whether a quantized checkpoint has left all of these as they were."""
         builder, pieces = self._startup.builder, list(pieces)
-        if any(builder.reader.reads(stored) or "weight" not in stored for stored in pieces):
+        if any(builder.reader.reads(stored) or not (self._startup.dummy or "weight" in stored) for stored in pieces):
             return False
         for stored in pieces:
             builder.check_dense(stored)
         return True
+
+    def fill_if_dummy(self, layer: torch.nn.Module) -> None:
+        """For a layer that has been handed over, whose parameters vLLM's loader has missed."""
+        for parameter in layer.parameters(recurse=False) if self._startup.dummy else ():
+            initialize_single_dummy_weight(parameter)
 
 
 def vllms_parameter(layer: torch.nn.Module, name: str, reason: str) -> Any:
@@ -67,11 +73,6 @@ def vllms_parameter(layer: torch.nn.Module, name: str, reason: str) -> Any:
     if parameter is None and not name.endswith("g_idx"):
         raise ValueError(f"{reason}, and vLLM's own method has no place for {name}")
     return parameter
-
-
-def is_unsupported(error: ValueError) -> bool:
-    """Readers say this of a sound layer that we cannot run. vLLM might load a damaged one without a word."""
-    return "not supported" in str(error)
 
 
 def _is_about_a_real_cast(record: logging.LogRecord) -> bool:

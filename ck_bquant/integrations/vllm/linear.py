@@ -1,21 +1,24 @@
 """vLLM's linear layers, on QuantLinear."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear, UnquantizedLinearMethod
 
+from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.layers import Read
-from ck_bquant.integrations.vllm.inbox import Inbox, is_unsupported, vllms_parameter
+from ck_bquant.integrations.vllm.inbox import Inbox, vllms_parameter
 from ck_bquant.integrations.vllm.names import Names
 from ck_bquant.integrations.vllm.startup import Startup
 from ck_bquant.integrations.vllm.versions import linear_loader
 from ck_bquant.nn import QuantLinear
 from ck_bquant.tensor_ops.regions import cat
+
+_PIECE_STEP = 1 << 32
+"""Between the numbers of two pieces' first rows."""
 
 
 class _Run(NamedTuple):
@@ -72,15 +75,15 @@ class CkLinearMethod(LinearMethodBase):
             return
         inbox = self._inbox
         inbox.close(layer)
-        pieces = {shard: self._stored(shard) for shard in inbox.pieces}
+        pieces = {shard: self._stored(shard) for shard in self._shards(layer)}
         runs = self._runs(layer, pieces)
         if inbox.is_dense(pieces.values()):
             self._hand_over(layer, UnquantizedLinearMethod(), "it is dense")
         else:
             try:
                 built = self._built(layer, pieces, runs)
-            except ValueError as error:
-                if self._startup.recipe or not is_unsupported(error):
+            except UnsupportedError as error:
+                if self._startup.recipe:
                     raise
                 self._hand_over(layer, self._vllms_method(str(error)), str(error))
             else:
@@ -93,6 +96,12 @@ class CkLinearMethod(LinearMethodBase):
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         return layer.ck_bquant(x, bias)
 
+    def _shards(self, layer: Any) -> Iterable[Any]:
+        if not self._startup.dummy:
+            return self._inbox.pieces
+        sizes = _piece_sizes(layer)
+        return sizes if len(sizes) == len(self._names.of_pieces(self._prefix)) > 1 else [None]
+
     def _stored(self, shard: Any) -> Stored:
         name = self._names.of_piece(self._prefix, shard)
         stored = self._inbox.stored(shard, self._names.in_checkpoint(name), name, self._dtype)
@@ -102,15 +111,13 @@ class CkLinearMethod(LinearMethodBase):
     def _runs(self, layer: Any, pieces: dict[Any, Stored]) -> list[_Run]:
         """This rank's rows. The layer's own loader picks them, from the numbers of all rows."""
         rows = _numbers_for(self._shape[0], "output_dim")
-        sources: list[tuple[Any, int]] = []
-        for shard in pieces:
-            count = _rows_in(layer, shard)
-            layer.weight_loader(rows, torch.arange(len(sources), len(sources) + count, device="cpu"), *_given(shard))
-            sources += [(shard, row) for row in range(count)]
+        for place, shard in enumerate(pieces):
+            numbers = torch.arange(_rows_in(layer, shard), device="cpu") + place * _PIECE_STEP
+            layer.weight_loader(rows, numbers, *_given(shard))
         if bool((rows < 0).any()):
             found = [stored.name for stored in pieces.values()]
             raise ValueError(f"the checkpoint lacks a part of {self._prefix}; found only {found}")
-        return list(_runs_of([sources[number] for number in rows.tolist()]))
+        return list(_runs_of(rows, list(pieces)))
 
     def _built(self, layer: Any, pieces: dict[Any, Stored], runs: Sequence[_Run]) -> torch.nn.Module:
         builder = self._startup.builder
@@ -149,6 +156,7 @@ class CkLinearMethod(LinearMethodBase):
             for part, tensor in parts.items():
                 if (parameter := vllms_parameter(layer, part, reason)) is not None:
                     parameter.weight_loader(parameter, tensor, *_given(shard))
+        self._inbox.fill_if_dummy(layer)
         method.process_weights_after_loading(layer)
         self._startup.left(layer, self._prefix, method, reason)
 
@@ -163,21 +171,23 @@ def _numbers_for(count: int, axis_attribute: str) -> torch.nn.Parameter:
     return numbers
 
 
+def _piece_sizes(layer: Any) -> dict[Any, int]:
+    """The rows of each whole piece. `output_sizes` counts a head again for each rank that repeats it."""
+    if not hasattr(layer, "total_num_kv_heads"):
+        return dict(enumerate(getattr(layer, "output_sizes", [layer.output_size])))
+    heads = layer.total_num_kv_heads
+    return {"q": layer.total_num_heads * layer.head_size, "k": heads * layer.head_size, "v": heads * layer.v_head_size}
+
+
 def _rows_in(layer: Any, shard: Any) -> int:
-    """Of a whole piece. `output_sizes` counts a head again for each rank that repeats it."""
-    if hasattr(layer, "total_num_kv_heads"):
-        heads = layer.total_num_kv_heads
-        sizes = {"q": layer.total_num_heads * layer.head_size, "k": heads * layer.head_size}
-        sizes["v"] = heads * layer.v_head_size
-    else:
-        sizes = dict(enumerate(getattr(layer, "output_sizes", [layer.output_size])))  # type: ignore[arg-type]
-    return int(sum(sizes[each] for each in (sizes if shard is None else shard if type(shard) is tuple else [shard])))
+    sizes = _piece_sizes(layer)
+    return sum(sizes[each] for each in (sizes if shard is None else shard if type(shard) is tuple else [shard]))
 
 
-def _runs_of(sources: Sequence[tuple[Any, int]]) -> Iterator[_Run]:
-    for (shard, _), group in itertools.groupby(enumerate(sources), lambda each: (each[1][0], each[1][1] - each[0])):
-        rows = [row for _, (_, row) in group]
-        yield _Run(shard, rows[0], rows[-1] + 1)
+def _runs_of(numbers: torch.Tensor, shards: Sequence[Any]) -> Iterator[_Run]:
+    for run in numbers.tensor_split((numbers.diff() != 1).nonzero().flatten() + 1):
+        place, start = divmod(int(run[0]), _PIECE_STEP)
+        yield _Run(shards[place], start, start + len(run))
 
 
 def _way_of(read: Read) -> tuple[object, ...]:

@@ -13,7 +13,7 @@ from ck_bquant.plan.validation import optional_scheme
 _KEYS = ("scheme", "a_quant", "skip")
 _EXAMPLE = """--additional-config '{"ck_bquant": {"scheme": "int4_g128"}}'"""
 # The others reuse a tensor's memory once a layer has seen it, or fill the parameters themselves.
-_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt")
+_LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy")
 
 
 class Options(NamedTuple):

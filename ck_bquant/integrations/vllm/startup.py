@@ -15,6 +15,7 @@ from ck_bquant.base.native import extension
 from ck_bquant.checkpoints.layers import Builder
 from ck_bquant.checkpoints.readers.base import Reader
 from ck_bquant.checkpoints.readers.dense import Dense
+from ck_bquant.integrations.vllm.dummy import Dummy
 from ck_bquant.integrations.vllm.options import checked_options, refuse_modes
 from ck_bquant.nn.recipe import quantized_weights
 from ck_bquant.nn.warmup import warm
@@ -32,7 +33,8 @@ class Startup:
     def __init__(self, config: Any, reader: Reader | None) -> None:
         refuse_modes(config)
         self.recipe, a_quant = checked_options(config.additional_config, is_quantized=reader is not None)
-        self.builder = Builder(reader or Dense(), a_quant)
+        self.dummy = Dummy(reader or Dense()) if config.load_config.load_format == "dummy" else None
+        self.builder = Builder(self.dummy or reader or Dense(), a_quant)
         self.device = torch.device(config.load_config.device or config.device_config.device)
         self._config = config
         self._waiting: WeakSet[torch.nn.Module] = WeakSet()  # a model may make a layer and drop it
@@ -90,6 +92,8 @@ class Startup:
 
     def _finish(self) -> None:
         self._has_finished = True
+        if self.dummy:
+            self.dummy.made.clear()
         is_whole = self._config.parallel_config.pipeline_parallel_size == 1
         if self.recipe and is_whole and (unused := self.recipe.unused(self._names)):
             raise ValueError(f"additional_config has the patterns {unused}; expected each to match a layer")

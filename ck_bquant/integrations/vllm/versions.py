@@ -4,7 +4,7 @@ import os
 from importlib.metadata import version
 from typing import Any
 
-TESTED = ("0.36",)
+TESTED = ("0.26", "0.36")
 _OVERRIDE = "CK_BQUANT_ANY_VLLM"
 
 SHARED_METHODS = ("gptq", "auto_gptq", "awq", "auto_awq", "fp8", "compressed-tensors")
@@ -12,6 +12,9 @@ SHARED_METHODS = ("gptq", "auto_gptq", "awq", "auto_awq", "fp8", "compressed-ten
 
 ADDED_KEYS = ("total_num_heads", "total_num_kv_heads")
 """What vLLM writes into a checkpoint's quantization_config."""
+
+NEWER_EXPERT_OPTIONS = ("tp_shard_with_padding", "qat_activation_key")
+"""Those that we refuse, and that 0.26 does not have."""
 
 LOADERS_LOGGER = "vllm.model_executor.models.utils"
 
@@ -25,9 +28,11 @@ def check_version() -> None:
         )
 
 
-def local_expert(layer: Any, expert: int) -> int:
-    """-1 if another rank has it."""
-    return int(layer.expert_map_manager.map_global_to_local(expert))
+def local_experts(layer: Any) -> dict[int, int]:
+    """For each expert that this rank has, its place here."""
+    table = layer.expert_map_manager.expert_map
+    places = range(layer.moe_config.num_experts) if table is None else table.tolist()
+    return {expert: place for expert, place in enumerate(places) if place >= 0}
 
 
 def linear_loader(layer: Any, method: object) -> Any:
