@@ -10,6 +10,7 @@ import torch
 from ck_bquant.formats import Element
 from ck_bquant.formats.descriptions import Array, Quantized
 from ck_bquant.formats.packing import Shuffle
+from ck_bquant.gpu.gemm.dequantize import append_dequantize
 from ck_bquant.gpu.gemm.operands import TUNED_BLOCK_K
 from ck_bquant.gpu.gemm.planner import choose, distinct_sizes
 from ck_bquant.gpu.gemm.shuffle import FragmentShuffle
@@ -91,7 +92,7 @@ class GpuBackend(Backend):
         return self.quantize(plan, normed, scheme, config), total
 
     def dequantize(self, plan: Plan, x: Buffer[Quantized], dtype: torch.dtype, *, row_major: bool) -> Buffer[Array]:
-        values = self._kernels(plan).dequantize(x, dtype)
+        values = self._kernels(plan).dequantize(x, dtype) or append_dequantize(plan, x, dtype)
         if values is None:
             return super().dequantize(plan, x, dtype, row_major=row_major)
         return contiguous(plan, values) if row_major else values

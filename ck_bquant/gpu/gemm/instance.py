@@ -49,7 +49,7 @@ class Parts:
 
 
 def gemm_instance(p: KernelProblem, c: Config, parts: Parts) -> Instance:
-    a = _quantized_type(p.a) if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
+    a = quantized_type(p.a) if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
     name = f"{replace(c, prefetch_k=Config.prefetch_k, raster=Config.raster, route=PLAIN)}_{_label(p)}"
     source = _SOURCE.format(
         includes="\n".join(f'#include "ck_bquant/{header}.hpp"' for header in parts.headers),
@@ -58,7 +58,7 @@ def gemm_instance(p: KernelProblem, c: Config, parts: Parts) -> Instance:
         c=c,
         name=name,
         a=f"QuantizedOnLoad<{a}, {scheme_type(p.a_quant)}>" if p.a_quant else a,
-        b=_quantized_type(p.b),
+        b=quantized_type(p.b),
         bias=ACTIVATION_DTYPES[p.bias_dtype],
         out=ACTIVATION_DTYPES[p.out_dtype],
         out_quant=scheme_type(p.out_quant),
@@ -69,7 +69,7 @@ def gemm_instance(p: KernelProblem, c: Config, parts: Parts) -> Instance:
     return Instance(name, source, parts.threads, parts.shared_bytes)
 
 
-def _quantized_type(q: QuantizedType) -> str:
+def quantized_type(q: QuantizedType) -> str:
     block = f"Block{{.k = {q.block_k}, .n = {q.block_rows}}}"
     return f"Quantized<{q.element.name}, {block}, {SCALE_DTYPES[q.scale_dtype]}, {str(q.has_zeros).lower()}>"
 

@@ -1,0 +1,88 @@
+"""The kernel that writes a quantized tensor's values; see include/ck_bquant/quant/dequantize.hpp."""
+
+import ctypes
+import math
+
+import torch
+
+from ck_bquant.base.arithmetic import ceil_div
+from ck_bquant.formats import ACTIVATION_DTYPES
+from ck_bquant.formats.descriptions import Array, Quantized, Strided
+from ck_bquant.gpu.gemm.instance import quantized_type
+from ck_bquant.gpu.gemm.operands import Layout, QuantizedType
+from ck_bquant.gpu.gemm.shuffle import FragmentShuffle
+from ck_bquant.gpu.jit.launch import Launch, instance_in
+from ck_bquant.gpu.structs import Divisor, Packed, TensorView
+from ck_bquant.plan.launches import Buffer, Plan
+
+_TILE_ROWS, _TILE_COLUMNS, _THREADS = 32, 256, 128
+_LONGEST_AXIS = 2**30
+_MOST_BLOCKS = 2**24
+"""Their threads still fit one launch on AMD's GPUs."""
+
+
+class _Args(ctypes.Structure):
+    _fields_ = (
+        *((name, TensorView) for name in ("codes", "scales", "zeros", "out")),
+        ("matrix_strides", ctypes.c_int64 * 4),
+        *((name, ctypes.c_int32 * 2) for name in ("first", "end")),
+        *((name, Divisor) for name in ("tiles_down", "tiles_across")),
+    )
+
+
+def append_dequantize(plan: Plan, x: Buffer[Quantized], dtype: torch.dtype) -> Buffer[Array] | None:
+    """The result is contiguous along the axis that the codes are. None, and nothing appended, if no kernel serves."""
+    swaps = runs_down_columns(x.holds)
+    stored = x.holds.transposed if swaps else x.holds
+    *stack, rows, columns = stored.shape
+    blocks = math.prod(stack) * math.prod(_tiles(rows, columns))
+    if not (dtype in ACTIVATION_DTYPES and can_dequantize(stored) and 0 < blocks < _MOST_BLOCKS):
+        return None
+    layout = Strided.row_major(stored.shape, dtype)
+    out = plan.allocate("values", (layout.transposed() if swaps else layout).shaped(*x.holds.shape))
+    region = range(rows), range(columns)
+    plan.launches.append(dequantize_launch(Buffer(x.name, stored), region, Buffer(out.name, Array((), layout))))
+    return out
+
+
+def runs_down_columns(x: Quantized) -> bool:
+    """Whether its neighbours in memory are those of a column."""
+    if x.shuffle or x.element.shares_bytes:
+        return x.packed_axis == -2
+    return x.data.strides[-2] == 1 and x.data.strides[-1] != 1
+
+
+def can_dequantize(x: Quantized) -> bool:
+    is_whole = isinstance(x.shuffle, FragmentShuffle) and x.data.aligned and x.data.strides[-1] == 1
+    return (is_whole or not x.shuffle) and max(x.shape) <= _LONGEST_AXIS
+
+
+def dequantize_launch(x: Buffer[Quantized], region: tuple[range, range], out: Buffer[Array]) -> Launch:
+    """The codes of `x` run along its rows. Its region starts on multiples of 256, and goes to the start of `out`."""
+    q, layout = x.holds, out.holds.layout
+    order = Layout.shuffled if q.shuffle else Layout.along_k
+    types, out_type = QuantizedType.of(q, -1), ACTIVATION_DTYPES[layout.dtype]
+    instance = instance_in(
+        "quant",
+        "dequantize",
+        f"dequantize_{q.element.name}_{order}_b{types.block_k}x{types.block_rows}_{out_type}",
+        f"DequantizeKernel<{quantized_type(types)}, Layout::{order}, {out_type}>",
+        threads=_THREADS,
+        shared_bytes=_TILE_ROWS * _TILE_COLUMNS * layout.dtype.itemsize,
+    )
+    parts, tiles = (q.data, q.scales, q.zeros, layout), _tiles(*map(len, region))
+    struct = _Args(
+        *map(TensorView.of, parts),
+        tuple(part.strides[0] if part and len(q.shape) == 3 else 0 for part in parts),
+        tuple(axis.start for axis in region),
+        tuple(axis.stop for axis in region),
+        *map(Divisor.of, tiles),
+    )
+    arguments = Packed.of(
+        struct, codes=x.address(), scales=x.address("scales"), zeros=x.address("zeros"), out=out.address()
+    )
+    return Launch.of(instance, math.prod((*q.shape[:-2], *tiles)), arguments)
+
+
+def _tiles(rows: int, columns: int) -> tuple[int, int]:
+    return ceil_div(rows, _TILE_ROWS), ceil_div(columns, _TILE_COLUMNS)
