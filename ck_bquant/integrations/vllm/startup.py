@@ -16,9 +16,11 @@ from ck_bquant.checkpoints.layers import Builder
 from ck_bquant.checkpoints.readers.base import Reader
 from ck_bquant.checkpoints.readers.dense import Dense
 from ck_bquant.integrations.vllm.dummy import Dummy
+from ck_bquant.integrations.vllm.fusion.compile_pass import add_fusions
 from ck_bquant.integrations.vllm.options import checked_options, refuse_modes
 from ck_bquant.nn.recipe import quantized_weights
 from ck_bquant.nn.warmup import warm
+from ck_bquant.ops.eager.ahead import keep_ahead
 from ck_bquant.scheme import Scheme
 
 logger = init_logger("vllm.ck_bquant")  # vLLM shows only the loggers below its own
@@ -32,7 +34,9 @@ class Startup:
 
     def __init__(self, config: Any, reader: Reader | None) -> None:
         refuse_modes(config)
-        self.recipe, a_quant = checked_options(config.additional_config, is_quantized=reader is not None)
+        self.recipe, a_quant, fuses = checked_options(config.additional_config, is_quantized=reader is not None)
+        if fuses:
+            add_fusions(config, _installed_code())
         self.dummy = Dummy(reader or Dense()) if config.load_config.load_format == "dummy" else None
         self.builder = Builder(self.dummy or reader or Dense(), a_quant)
         self.device = torch.device(config.load_config.device or config.device_config.device)
@@ -104,6 +108,7 @@ class Startup:
             warm(layers, tokens, top_k=top_k)
         logger.info("ck_bquant's kernels are ready after %.1f s", time.perf_counter() - start)
         self._by_top_k.clear()
+        keep_ahead(tokens)  # the fused GEMMs, which vLLM's first trial run calls
 
 
 def _listed(counts: Counter[str]) -> str:

@@ -11,7 +11,7 @@ from ck_bquant.base.modes import refuse_derivatives
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized, span_of
 from ck_bquant.ops.backends import backend_for
-from ck_bquant.ops.eager import adapters, gradients
+from ck_bquant.ops.eager import adapters, ahead, gradients
 from ck_bquant.plan import memo
 from ck_bquant.plan.launches import Buffer, Plan
 from ck_bquant.plan.memo import UNKEYABLE, layout_of, remember
@@ -135,6 +135,7 @@ def _needs_grad(operand: object) -> bool:
 def _prepare(arguments: Arguments) -> tuple[Call, Runner]:
     call = checked_call(arguments)
     backend = backend_for(call.problem.device)
+    ahead.prepare_other_sizes(call.problem)
 
     def build(plan: Plan) -> Buffer[Any]:
         return backend.gemm(plan, call.problem, _operands(plan, call, arguments.out is not None), arguments.config)
