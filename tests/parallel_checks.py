@@ -97,7 +97,13 @@ def check_compiled_shards(mesh):
 
 def check_experts(mesh):
     stacks = [ck.quantize(torch.randn(5, n, k) / 8, "int4_g32") for n, k in ((64, 96), (96, 32))]
-    whole = QuantExperts(*stacks, gate_up_bias=torch.randn(5, 64), down_bias=torch.randn(5, 96))
+    biases = {"gate_up_bias": torch.randn(5, 64), "down_bias": torch.randn(5, 96)}
+    scales = {"gate_up_input_scale": torch.arange(1, 6) / 500, "down_input_scale": torch.tensor(0.1)}
+    _check_experts(QuantExperts(*stacks, **biases), mesh)
+    _check_experts(QuantExperts(*stacks, a_quant="fp8_tensor", weights_on_input=True, **scales), mesh)
+
+
+def _check_experts(whole, mesh):
     layer = parallelize_module(copy.deepcopy(whole), mesh, ExpertParallel())
     generator = torch.Generator().manual_seed(dist.get_rank())
     for tokens, highest in ((3 + 4 * dist.get_rank(), 7), (2 * dist.get_rank(), 1)):  # then ranks with nothing to do

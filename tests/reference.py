@@ -1,5 +1,6 @@
 """A float64 GEMM and the accuracy promise, in NumPy and ml_dtypes. It shares no code with the library."""
 
+import functools
 import math
 
 import ml_dtypes
@@ -53,9 +54,16 @@ def activate(name, sums):
     def logistic(x):
         return (1 + np.tanh(x / 2)) / 2
 
+    def swiglu(limit=np.inf, alpha=1, beta=0, halves=True):
+        gate, up = np.split(sums, 2, axis=1) if halves else (sums[:, 0::2], sums[:, 1::2])
+        gate = np.minimum(gate, limit)
+        return (np.clip(up, -limit, limit) + beta) * gate * logistic(alpha * gate)
+
+    clamped_swiglu = functools.partial(swiglu, limit=7, alpha=1.702, beta=1, halves=False)
     if name == "clamped_swiglu":
-        gate, up = np.minimum(sums[:, 0::2], 7), np.clip(sums[:, 1::2], -7, 7)
-        return (up + 1) * gate * logistic(1.702 * gate)
+        return clamped_swiglu()
+    if "(" in name:
+        return eval(name, {"swiglu": swiglu, "clamped_swiglu": clamped_swiglu})
     if name in GATED:
         gate, up = np.split(sums, 2, axis=1)
         return activate(GATED[name], gate) * up

@@ -60,12 +60,14 @@ def make_layer(device, experts=4, hidden=128, intermediate=128, scheme="int4_g32
     shapes = {"gate_up": (experts, rows, hidden), "down": (experts, hidden, intermediate)}
     layer = {name: ck.quantize(torch.randn(s) / max(s[2], 1) ** 0.5, scheme).to(device) for name, s in shapes.items()}
     biases = {f"{name}_bias": torch.randn(shape[:2]).to(device, BF16) for name, shape in shapes.items() if bias}
-    return {**layer, **biases, **options}
+    placed = {name: each.to(device) if isinstance(each, torch.Tensor) else each for name, each in options.items()}
+    return {**layer, **biases, **placed}
 
 
 def make_inputs(layer, tokens, top_k=2, dtype=BF16, id_dtype=torch.int64):
     """Some ids name no expert, and some repeat within a token."""
     experts, _, hidden = layer["gate_up"].shape
+    experts = len(layer["expert_map"]) if "expert_map" in layer else experts
     inputs = {
         "x": torch.randn(tokens, hidden).to(dtype),
         "topk_ids": torch.randint(-1, experts + 1, (tokens, top_k), dtype=id_dtype),
@@ -78,18 +80,35 @@ def expected_of(x, gate_up, down, topk_ids, topk_weights, gate_up_bias=None, dow
     def wide(tensor):
         return tensor.detach().cpu().double().numpy()
 
-    def product(rows, weight, bias, expert, dtype):
-        if scheme := options.get("a_quant"):
+    def product(rows, weight, bias, scales, expert, dtype):
+        if scales is not None:
+            scale, element = (
+                np.float32(np.resize(wide(scales), weight.shape[0])[expert]),
+                ck.SCHEMES[options["a_quant"]].element,
+            )
+            scaled = torch.from_numpy(rows).to(dtype).float().numpy() / scale
+            codes = np.rint(scaled).clip(-128, 127) if element == "int8" else scaled.clip(-448, 448)
+            rows = codes.astype(reference.DTYPES[element]).astype(float) * scale
+        elif scheme := options.get("a_quant"):
             rows = wide(ck.quantize(torch.from_numpy(rows).to(dtype), scheme).dequantize())
         return rows @ wide(weight[expert].dequantize()).T + (0 if bias is None else wide(bias[expert]))
 
     out, ids = np.zeros(x.shape), topk_ids.cpu().numpy()
-    for expert in set(ids.flat) & set(range(gate_up.shape[0])):
+    if (expert_map := options.get("expert_map")) is not None:
+        local = dict(enumerate(expert_map.tolist()))
+        ids = np.array([local.get(each, -1) for each in ids.flat]).reshape(ids.shape)
+    for expert in map(int, set(ids.flat) & set(range(gate_up.shape[0]))):
         tokens, slots = np.nonzero(ids == expert)
-        sums = product(wide(x)[tokens], gate_up, gate_up_bias, int(expert), x.dtype)
+        weights = wide(topk_weights)[tokens, slots, None]
+        before, after = (weights, 1) if options.get("weights_on_input") else (1, weights)
+        sums = product(
+            wide(x)[tokens] * before, gate_up, gate_up_bias, options.get("gate_up_input_scale"), expert, x.dtype
+        )
         between = reference.activate(options.get("activation", "swiglu"), sums)
-        rows = product(between, down, down_bias, int(expert), FP32 if x.dtype == FP32 else BF16)
-        np.add.at(out, tokens, rows * wide(topk_weights)[tokens, slots, None])
+        rows = product(
+            between, down, down_bias, options.get("down_input_scale"), expert, FP32 if x.dtype == FP32 else BF16
+        )
+        np.add.at(out, tokens, rows * after)
     return out
 
 

@@ -111,6 +111,23 @@ def test_the_activation_is_the_models(function, activation):
     assert {layer.activation for layer in modules_of(model, QuantExperts).values()} == {activation}
 
 
+@pytest.mark.parametrize("family", ["deepseek_v4", "minimax_m3_vl_text"])
+def test_a_models_own_limits_run_in_moe(family):
+    layers = modules_of(quantized_and_reference(tiny(family))[0], QuantExperts).values()
+    assert {(type(each), each.activation.partition(",")[0]) for each in layers} == {(QuantExperts, "swiglu(limit=1.0")}
+
+
+@torch.no_grad()
+def test_llama_4_gives_its_experts_each_token_once():
+    model, reference = quantized_and_reference(tiny("llama4_text"))
+    model, shapes = pickle.loads(pickle.dumps(model)), []
+    experts = modules_of(model, QuantExperts).popitem()[1]
+    experts.register_forward_hook(lambda module, inputs, output: shapes.append([each.shape for each in inputs]))
+    tokens = torch.arange(3, 12)[None]
+    assert error(model(tokens).logits, reference(tokens).logits) < 1e-3
+    assert shapes == [[(9, HIDDEN), (9, TOP_K), (9, TOP_K)]]
+
+
 @pytest.mark.parametrize(
     ("family", "change"),
     [
@@ -182,7 +199,7 @@ def test_experts_of_each_kind_are_quantized_as_they_load_and_are_saved(family, t
         )
 
 
-@pytest.mark.parametrize("family", ["deepseek_v4", "llama4_text"])
+@pytest.mark.parametrize("family", ["deepseek_v4", "nemotron_h", "llama4_text"])
 @torch.no_grad()
 def test_experts_of_each_kind_compile_whole(family):
     experts = modules_of(quantized_and_reference(tiny(family))[0], QuantExperts).popitem()[1]

@@ -31,11 +31,18 @@ def rows(tokens):
     return torch.zeros(tokens, 256, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("a_quant", [None, "fp8_g128", "mxfp8", "fp8_tensor"])
-def test_experts(a_quant, bound):
+FOR_ENGINES = {"expert_map": torch.arange(-1, 8), "weights_on_input": True, "activation": "swiglu(limit=3)"}
+STATIC = {"a_quant": "fp8_tensor", "gate_up_input_scale": torch.ones(8), "down_input_scale": torch.ones(())}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [*({"a_quant": each} for each in (None, "fp8_g128", "mxfp8", "fp8_tensor")), FOR_ENGINES, FOR_ENGINES | STATIC],
+)
+def test_experts(options, bound):
     block = torch.nn.Module()
     block.experts, block.router = (
-        QuantExperts(weight(8, 256, 256), weight(8, 256, 128), a_quant=a_quant),
+        QuantExperts(weight(8, 256, 256), weight(8, 256, 128), **options),
         torch.nn.Module(),
     )
     with pytest.raises(ValueError, match=r"top_k is None.* in experts"):

@@ -16,7 +16,7 @@ from ck_bquant.checkpoints.layers import Builder, ExpertsShape
 from ck_bquant.checkpoints.names import Index
 from ck_bquant.checkpoints.readers.base import swapped
 from ck_bquant.nn.dense_embeddings import is_plain_embedding
-from ck_bquant.nn.dense_experts import experts_layout
+from ck_bquant.nn.dense_experts import experts_layout, skip_presorting
 from ck_bquant.nn.dense_linears import is_plain_linear
 from ck_bquant.nn.recipe import Choices, Recipe
 from ck_bquant.nn.tied_names import release_ties
@@ -94,6 +94,7 @@ class Loader:
 
                 add_hook_to_module(built, hook)
             model.set_submodule(layer.name, built)
+            skip_presorting(model.get_submodule(layer.name.rpartition(".")[0]))
             # glibc would keep each layer's temporaries, in holes between the weights, and double the resident memory.
             _LIBC.malloc_trim(0)
 

@@ -13,8 +13,9 @@ from ck_bquant.checkpoints.writer import check_writable
 from ck_bquant.nn import QuantEmbedding, QuantExperts, QuantLinear
 from ck_bquant.nn.dense_embeddings import ScaledEmbedding
 from ck_bquant.nn.holder import WeightHolder
-from ck_bquant.nn.routed_experts import INPUT_SCALES, RoutedExperts, activation_of
+from ck_bquant.nn.routed_experts import RoutedExperts, activation_of
 from ck_bquant.nn.state import KEYS, from_state, required_keys
+from ck_bquant.plan.experts import INPUT_SCALES
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
 
@@ -86,6 +87,10 @@ def _take_experts(state: State, name: str, module: QuantExperts, names: dict[str
         check_writable(name, stack, module.a_quant, None)
     gate_up_bias, down_bias = (state.pop(f"{name}.{key}", None) for key in ("gate_up_bias", "down_bias"))
     gate_up_scales, down_scales = (_take_input_scale(state, name, module, key) for key in INPUT_SCALES)
+    if module.expert_map is not None:
+        raise ValueError(f"{name} has an expert_map; expected all of a layer's experts, in the order of their ids")
+    if gate_up_scales is not None and down_scales is not None:
+        gate_up_scales, down_scales = (each.expand(down.shape[0]).clone() for each in (gate_up_scales, down_scales))
     activation = activation_of(module)
     interleaved = activation.gate == "interleaved"
     for index in range(down.shape[0]):

@@ -108,7 +108,7 @@ class GpuBackend(Backend):
         return self._kernels(plan).cast(x, dtype, rule)
 
     def moe(self, plan: Plan, experts: Experts, operands: MoeOperands) -> Buffer[Array]:
-        return append_layer(plan, experts, operands, self.target, self.gemm) or super().moe(plan, experts, operands)
+        return append_layer(plan, experts, operands, self.target, self) or super().moe(plan, experts, operands)
 
     def _product(self, plan: Plan, problem: Problem, config: str | None) -> tuple[Chain, Multiply]:
         choice = choose(problem, self.target, config, reads_tables=plan.reads_tables)

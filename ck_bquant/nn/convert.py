@@ -12,7 +12,7 @@ from torch import nn
 from ck_bquant.base.checks import check_finite, check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.nn.dense_embeddings import is_plain_embedding, quantized_embedding
-from ck_bquant.nn.dense_experts import experts_layout
+from ck_bquant.nn.dense_experts import experts_layout, skip_presorting
 from ck_bquant.nn.dense_linears import is_plain_linear, linear_class
 from ck_bquant.nn.holder import WeightHolder
 from ck_bquant.nn.linear import QuantLinear
@@ -77,6 +77,7 @@ def convert(model: nn.Module, recipe: Recipe, a_quant: Scheme | None, kept: Coll
         for name in choices.names[module]:
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, layer.train(module.training))
+            skip_presorting(model.get_submodule(parent))
 
 
 def check_model(model: object) -> None:

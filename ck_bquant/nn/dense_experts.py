@@ -2,16 +2,18 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ck_bquant.formats.activations import Activation
+from ck_bquant.formats.activations import Activation, activation_named, name_with_constants
 from ck_bquant.nn.dense_linears import has_hooks
 from ck_bquant.nn.experts import QuantExperts
 from ck_bquant.nn.routed_experts import RoutedExperts, TorchActivation, route_presorted
+from ck_bquant.plan.experts import INPUT_SCALES
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.tensor_ops.probing import Random, known_activation
@@ -50,10 +52,12 @@ class ExpertsLayout(NamedTuple):
             "down_bias": biases[1],
             "a_quant": a_quant,
             "dtype": dtype,
+            "weights_on_input": self.is_presorted,
+            **dict(zip(INPUT_SCALES, input_scales or (), strict=False)),
         }
         gate_up, down = weights
-        if input_scales or isinstance(self.activation, TorchActivation):
-            return self.adapted(RoutedExperts(gate_up, down, self.activation, input_scales, **options))
+        if isinstance(self.activation, TorchActivation):
+            return self.adapted(RoutedExperts(gate_up, down, self.activation, **options))
         return self.adapted(QuantExperts(gate_up, down, activation=self.activation.name, **options))
 
     def adapted(self, experts: nn.Module) -> nn.Module:
@@ -61,6 +65,14 @@ class ExpertsLayout(NamedTuple):
         if self.is_presorted:
             experts.register_forward_pre_hook(route_presorted)
         return experts
+
+
+def skip_presorting(block: nn.Module) -> None:
+    """Where `block` has just been given quantized experts, for which it would copy every token for every expert."""
+    if type(block).__name__ == "Llama4TextMoe":
+        from ck_bquant.nn.llama4 import route_once  # it imports transformers
+
+        route_once(block)
 
 
 def stack_names(activation: Activation) -> tuple[str, str]:
@@ -126,12 +138,24 @@ class _ModelsActivation:
 
 def _activation_of(module: Any, is_gated: bool) -> Activation:
     function = _ModelsActivation(module, is_gated)
-    if known := known_activation(function):
+    if known := known_activation(function, others=_with_constants_of(module)):
         return known
     if not is_gated:
         return TorchActivation(type(module).__name__, function)
     is_concatenated = getattr(module, "is_concatenated", True)
     return TorchActivation(type(module).__name__, function, "halves" if is_concatenated else "interleaved")
+
+
+def _with_constants_of(module: Any) -> Iterator[Activation]:
+    """The SwiGLUs that its attributes suggest."""
+
+    def positive(*names: str) -> list[float]:
+        values = (getattr(module, name, None) for name in names)
+        return [value for value in values if isinstance(value, int | float) and 0 < value < 1e30]
+
+    limits, alphas = positive("limit", "swiglu_limit"), [1.0, *positive("alpha", "swiglu_alpha")]
+    for kind, limit, alpha, beta in itertools.product(("swiglu", "clamped_swiglu"), limits, alphas, (0, 1)):
+        yield activation_named(name_with_constants(kind, limit=limit, alpha=alpha, beta=beta))
 
 
 def _does_no_more(module: Any, layout: ExpertsLayout) -> bool:

@@ -32,12 +32,12 @@ def warm(model: torch.nn.Module, max_tokens: int, *, top_k: int | None = None) -
     problems: set[tuple[Problem, int]] = set()
     expert_layers = set()
     for name, module in model.named_modules():
+        parent = model.get_submodule(name.rpartition(".")[0])
         if isinstance(module, QuantLinear) and _has_work(module.qweight):
-            parent = model.get_submodule(name.rpartition(".")[0])
             problems |= {(problem, max_tokens) for problem in _problems_of(module, max_tokens, parent)}
         elif isinstance(module, QuantExperts) and _has_work(module.down):
             row = _row_for(module, module.hidden_dim, module.down.device)
-            if is_presorted(module):
+            if is_presorted(module) and not getattr(parent, "routes_once", False):
                 tokens, count = max_tokens * module.num_experts, 1
             else:
                 tokens, count = max_tokens, top_k or _top_k_around(model, name)

@@ -10,7 +10,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.nn.experts import QuantExperts
 from ck_bquant.parallel.shards import RanksPart, bounds, check_layer, keep_rows, keep_shard
-from ck_bquant.plan.experts import Experts, described_stack
+from ck_bquant.plan.experts import INPUT_SCALES
 
 
 class ExpertParallel(ParallelStyle):
@@ -19,6 +19,8 @@ class ExpertParallel(ParallelStyle):
     def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
         check_layer(module, QuantExperts)
         layer = cast(_ExpertShard, module)
+        if layer.expert_map is not None:
+            raise ValueError("module has an expert_map; expected all of a layer's experts, in the order of their ids")
         count, ranks = layer.num_experts, device_mesh.size()
         if ceil_div(count, ranks) * (ranks - 1) >= count:
             raise ValueError(
@@ -27,6 +29,9 @@ class ExpertParallel(ParallelStyle):
         keep_shard(layer, -3, count, device_mesh, self.src_data_rank)
         for name in ("gate_up_bias", "down_bias"):
             keep_rows(layer, name, device_mesh)
+        for name in INPUT_SCALES:
+            if (scales := getattr(layer, name)) is not None and scales.numel() > 1:
+                setattr(layer, name, scales[slice(*bounds(count, device_mesh))].clone())
         layer.__class__, layer.mesh = _ExpertShard, device_mesh
         return layer
 
@@ -37,9 +42,7 @@ class _ExpertShard(RanksPart, QuantExperts):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        stacks = described_stack("gate_up", self.gate_up), described_stack("down", self.down)
-        experts = Experts.checked(*stacks, None, None, self.activation, None)
-        experts.check_call(hidden_states, top_k_index, top_k_weights)
+        self.description.check_call(hidden_states, top_k_index, top_k_weights)
         tokens, group, ranks = hidden_states.shape[:-1].numel(), self.mesh.get_group(), self.mesh.size()
         x, ids, weights = (each.reshape(tokens, each.shape[-1]) for each in (hidden_states, top_k_index, top_k_weights))
 

@@ -24,7 +24,7 @@ from ck_bquant.tensor import QuantTensor
 from ck_bquant.tensor_ops.encoding import dequantize_in_torch, quantize_in_torch
 from ck_bquant.tensor_ops.groups import group_of_each_row, pad_groups, padded_rows
 from ck_bquant.tensor_ops.norms import rms_norm_in_torch
-from ck_bquant.tensor_ops.routing import sorted_rows, weighted_sums
+from ck_bquant.tensor_ops.routing import local_ids, scales_of_rows, sorted_rows, weighted_sums
 
 Build = Callable[[Plan], Buffer[Any] | Sequence[Buffer[Any]]]
 """Appends an operator's launches to a plan, and returns its results."""
@@ -94,6 +94,15 @@ class Backend:
         )
         return self._around(plan, chain.steps, operands, multiply)
 
+    def gemm_with_scales(
+        self, plan: Plan, problem: Problem, operands: GemmOperands, scales: Buffer[Array] | None
+    ) -> Buffer[Any]:
+        """`gemm`, where `a_quant` uses any `scales` in place of ones that it would choose."""
+        if scales and problem.a_quant:
+            codes = self.quantize(plan, operands.a, problem.a_quant, scales=scales)
+            problem, operands = replace(problem, a=codes.holds, a_quant=None), replace(operands, a=codes)
+        return self.gemm(plan, problem, operands)
+
     def quantize(
         self,
         plan: Plan,
@@ -103,7 +112,7 @@ class Backend:
         scales: Buffer[Array] | None = None,
         offsets: Buffer[Array] | None = None,
     ) -> Buffer[Quantized]:
-        """`scales` broadcast to the grid. A `config` of None is for a quantizer that a GEMM waits for."""
+        """`scales` are one value or the grid. A `config` of None is for a quantizer that a GEMM waits for."""
         shape, dtype, height = x.holds.shape, x.holds.dtype, scheme.block[0]
         if offsets:
             padded = Array.row_major((padded_rows(shape[0], offsets.holds.shape[0], height), shape[1]), dtype)
@@ -170,24 +179,35 @@ class Backend:
         raise ValueError(self._refusal)
 
     def moe(self, plan: Plan, experts: Experts, operands: MoeOperands) -> Buffer[Array]:
-        x, ids, count = operands.x.holds, operands.ids.holds, experts.count
-        slots = ids.shape[0] * ids.shape[1]
+        x, ids, count = operands.x.holds, operands.ids, experts.count
+        slots = ids.holds.shape[0] * ids.holds.shape[1]
+        if expert_map := operands.expert_map:
+            ids = plan.compute(
+                "ids", Array.row_major(ids.holds.shape, expert_map.holds.dtype), local_ids, ids, expert_map
+            )
+        before, after = (operands.weights, None) if experts.weights_on_input else (None, operands.weights)
         outputs = {
             "rows": Array.row_major((slots, experts.hidden), x.dtype),
-            "positions": Array.row_major(ids.shape, torch.int64),
+            "positions": Array.row_major(ids.holds.shape, torch.int64),
             "offsets": Array.row_major((count,), torch.int32),
         }
         sort = partial(sorted_rows, experts=count)
-        rows, positions, offsets = plan.compute_several(outputs, sort, operands.x, operands.ids)
-        first, second = experts.gemms(slots, x.dtype)
-        rows = self.gemm(plan, first, operands.of_gate_up(rows, offsets))
-        rows = self.gemm(plan, second, operands.of_down(rows, offsets))
+        rows, positions, offsets = plan.compute_several(outputs, sort, operands.x, ids, before)
 
-        def combine(rows: torch.Tensor, positions: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Any:
+        def of_rows(scales: Buffer[Array] | None) -> Buffer[Array] | None:
+            column = Array.row_major((slots, 1), torch.float32)
+            return scales and plan.compute("scales", column, partial(scales_of_rows, rows=slots), scales, offsets)
+
+        first, second = experts.gemms(slots, x.dtype)
+        rows = self.gemm_with_scales(
+            plan, first, operands.of_gate_up(rows, offsets), of_rows(operands.gate_up_input_scale)
+        )
+        rows = self.gemm_with_scales(plan, second, operands.of_down(rows, offsets), of_rows(operands.down_input_scale))
+
+        def combine(rows: torch.Tensor, positions: torch.Tensor, ids: torch.Tensor, weights: Any) -> Any:
             return weighted_sums(rows, positions, ids, weights, count).to(x.dtype)
 
-        result = Array.row_major(x.shape, x.dtype)
-        return plan.compute("out", result, combine, rows, positions, operands.ids, operands.weights)
+        return plan.compute("out", Array.row_major(x.shape, x.dtype), combine, rows, positions, ids, after)
 
     def _product(self, plan: Plan, problem: Problem, config: str | None) -> tuple[Chain, Multiply]:
         """Chooses how a GEMM that is not empty runs, and explains that to the plan."""

@@ -28,7 +28,7 @@ def key_of(problem: Problem, device: str) -> Key:
         a_words = [_scheme_word(Scheme(a.element.name, a.block, a.scales.dtype))]
     else:
         a_words = [SCALE_DTYPES[a_dtype], _scheme_word(problem.a_quant)]
-    out_words = [problem.activation.name if problem.activation else "", SCALE_DTYPES[problem.out.dtype]]
+    out_words = [problem.activation.kind if problem.activation else "", SCALE_DTYPES[problem.out.dtype]]
     return Key(
         device=device,
         a=">".join(filter(None, a_words)),

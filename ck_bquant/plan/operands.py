@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ck_bquant.formats.descriptions import Array, Quantized, Strided
-from ck_bquant.plan.experts import Experts
+from ck_bquant.plan.experts import INPUT_SCALES, Experts
 from ck_bquant.plan.launches import Buffer
 from ck_bquant.plan.problem import Problem
 
@@ -35,25 +35,30 @@ class GemmOperands:
 
 @dataclass(frozen=True)
 class MoeOperands:
+    gate_up: Buffer[Quantized]
+    down: Buffer[Quantized]
     x: Buffer[Array]
     ids: Buffer[Array]
     weights: Buffer[Array]
-    gate_up: Buffer[Quantized]
-    down: Buffer[Quantized]
     gate_up_bias: Buffer[Array] | None
     down_bias: Buffer[Array] | None
+    expert_map: Buffer[Array] | None
+    gate_up_input_scale: Buffer[Array] | None
+    down_input_scale: Buffer[Array] | None
 
     @staticmethod
     def given(experts: Experts, x: Array, ids: Array, weights: Array) -> MoeOperands:
         """As the inputs MOE_INPUTS of a plan."""
         return MoeOperands(
+            Buffer("gate_up", experts.gate_up),
+            Buffer("down", experts.down),
             Buffer("x", x),
             Buffer("ids", ids),
             Buffer("weights", weights),
-            Buffer("gate_up", experts.gate_up),
-            Buffer("down", experts.down),
             _optional("gate_up_bias", experts.gate_up_bias, experts.count, experts.gate_up.shape[2]),
             _optional("down_bias", experts.down_bias, experts.count, experts.hidden),
+            Buffer("expert_map", experts.expert_map) if experts.expert_map else None,
+            *(map(Buffer, INPUT_SCALES, experts.input_scales) if experts.input_scales else (None, None)),
         )
 
     def of_gate_up(self, rows: Buffer[Any], offsets: Buffer[Array] | None) -> GemmOperands:

@@ -102,7 +102,7 @@ def _expert_layers(network: torch.nn.Module, config: Any, tp: int) -> Iterator[S
         experts, hidden, top_k = len(down), config.hidden_size, _top_k(config)
         width = _part("each expert", ceil_div(down[0].numel(), hidden), tp)
         layout = experts_layout(module)
-        gate = layout.activation.name if layout else _GATES.get(getattr(config, "hidden_act", ""), NONE)
+        gate = layout.activation.kind if layout else _GATES.get(getattr(config, "hidden_act", ""), NONE)
         if layout and isinstance(layout.activation, TorchActivation):
             gate = NONE
         yield Shape(top_k, 2 * width, hidden, groups=experts, activation=gate)

@@ -1,9 +1,11 @@
 """The C++ source of a GEMM kernel."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ck_bquant.formats import ACTIVATION_DTYPES, SCALE_DTYPES
+from ck_bquant.formats.activations import Clamp
 from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.gemm.config import PLAIN, Config
 from ck_bquant.gpu.gemm.operands import KernelProblem, QuantizedType
@@ -22,7 +24,7 @@ struct Problem {{
   using OutQuant = {out_quant};
   static constexpr Layouts layouts{{.a = Layout::{p.a_layout}, .b = Layout::{p.b_layout},
                                    .aligned_out_rows = {p.aligned_out_rows:d}}};
-  static constexpr Activation activation = Activation::{activation};
+  static constexpr Activation activation = Activation::{activation};{clamp}
   static constexpr bool is_grouped = {p.is_grouped:d}, is_swapped = {p.transposed:d};
 }};
 constexpr {c.pipeline}::Policy policy{{.tile = {{.m = {c.m}, .n = {c.n}, .k = {c.k}}}, {policy}}};
@@ -62,11 +64,17 @@ def gemm_instance(p: KernelProblem, c: Config, parts: Parts) -> Instance:
         bias=ACTIVATION_DTYPES[p.bias_dtype],
         out=ACTIVATION_DTYPES[p.out_dtype],
         out_quant=scheme_type(p.out_quant),
-        activation=p.activation.name if p.activation else "none",
+        activation=p.activation.kind if p.activation else "none",
+        clamp=_clamp_member(p.activation.clamp) if p.activation and p.activation.clamp else "",
         policy=", ".join(f".{field} = {value}" for field, value in parts.policy.items()),
         template=c.pipeline.capitalize(),
     )
     return Instance(name, source, parts.threads, parts.shared_bytes)
+
+
+def _clamp_member(clamp: Clamp) -> str:
+    fields = (f".{key} = {value!r}f" for key, value in clamp._asdict().items() if math.isfinite(value))
+    return f"\n  static constexpr Clamp clamp{{{', '.join(fields)}}};"
 
 
 def quantized_type(q: QuantizedType) -> str:
@@ -80,5 +88,5 @@ def _label(p: KernelProblem) -> str:
     extras = {"zp": p.b.has_zeros, "qin": p.a_quant, "qout": p.out_quant, "grouped": p.is_grouped, "swap": p.transposed}
     words = (a, p.a_layout, p.b.element.name, p.b_layout, f"b{p.b.block_k}x{p.b.block_rows}")
     return "_".join(
-        (*words, *(word for word, holds in extras.items() if holds), *([p.activation.name] if p.activation else []))
+        (*words, *(word for word, holds in extras.items() if holds), *([p.activation.kind] if p.activation else []))
     )

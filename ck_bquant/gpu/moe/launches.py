@@ -3,7 +3,7 @@
 import ctypes
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -14,7 +14,9 @@ from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.jit.launch import Instance, Launch, instance_in
 from ck_bquant.gpu.quant.tiling import PIECE, Policy, whole_row_policy
 from ck_bquant.gpu.structs import Packed, Stack
-from ck_bquant.plan.launches import Buffer
+from ck_bquant.plan.experts import INPUT_SCALES, Experts
+from ck_bquant.plan.launches import Address, Buffer
+from ck_bquant.plan.operands import MoeOperands
 from ck_bquant.plan.quantize_config import QuantizeConfig
 from ck_bquant.scheme import Scheme
 
@@ -29,6 +31,16 @@ _COMBINE_THREADS = 64
 ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
 
 
+class ExpertMap(ctypes.Structure):
+    """Field for field as include/ck_bquant/moe/expert_map.hpp declares it."""
+
+    _fields_ = (("entries", ctypes.c_void_p), ("stride", ctypes.c_int64), ("size", ctypes.c_int64))
+
+    @classmethod
+    def of(cls, entries: Array | None) -> Self:
+        return cls(None, *entries.layout.strides, *entries.shape) if entries else cls()
+
+
 class _Args(ctypes.Structure):
     """Field for field as include/ck_bquant/moe/args.hpp declares it."""
 
@@ -36,6 +48,9 @@ class _Args(ctypes.Structure):
         *((name, Stack) for name in ("x", "weights")),
         *((name, ctypes.c_void_p) for name in ("ids", "positions", "offsets", "rows", "scales", "out")),
         *((name, ctypes.c_int32) for name in ("tokens", "tokens_per_block")),
+        ("map", ExpertMap),
+        *((name, Stack) for name in INPUT_SCALES),
+        ("down_row_scales", ctypes.c_void_p),
     )
 
 
@@ -47,6 +62,8 @@ class Sorted:
     positions: Buffer[Array]
     """Each slot's row."""
     offsets: Buffer[Array]
+    down_row_scales: Buffer[Array] | None
+    """Of the second GEMM's input, where the layer has input scales."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +84,13 @@ class Routing:
         return policy if self.top_k <= _MAX_TOP_K and self.experts <= _MAX_EXPERTS else None
 
     def dispatch(
-        self, tokens: Buffer[Array], ids: Buffer[Array], scheme: Scheme | None, to: Sorted, multiprocessors: int
+        self, experts: Experts, operands: MoeOperands, scheme: Scheme | None, to: Sorted, multiprocessors: int
     ) -> Launch:
         """The ids are contiguous."""
-        x, rows, id_dtype = tokens.holds.layout, to.rows.holds, ids.holds.dtype
+        x, rows, id_dtype = operands.x.holds.layout, to.rows.holds, operands.ids.holds.dtype
+        weights = operands.weights if experts.weights_on_input else None
+        scales = dict(zip(INPUT_SCALES, map(_by_expert, experts.input_scales or ()), strict=False))
+        has_own_scales = bool(scales and scales[INPUT_SCALES[0]].strides[2])
         policy = self.dispatch_policy(x, scheme, multiprocessors)
         assert policy is not None
         out_type = rows.element.name if isinstance(rows, Quantized) else FLOAT_DTYPES[rows.dtype]
@@ -87,35 +107,65 @@ class Routing:
                 self.experts,
                 self.top_k,
             ),
-            *(scheme_type(scheme), out_type),
+            *(scheme_type(scheme), out_type, entry_type(experts.expert_map), _weight_type(weights)),
+            f"InputScales::{'one_for_each' if has_own_scales else 'one_for_all' if scales else 'dynamic'}",
         )
         counters = 2 * (self.experts // _BINS_STEP + 1) * _BINS_STEP + 2 * policy.threads
+        factors = 4 * policy.threads if weights or has_own_scales else 0
         share = ceil_div(self.tokens, multiprocessors)
         arguments = Packed.of(
-            _Args(x=Stack.of(x), tokens=self.tokens, tokens_per_block=share),
-            x=tokens.address(),
-            ids=ids.address(),
+            _Args(
+                x=Stack.of(x),
+                weights=Stack.of(operands.weights.holds.layout),
+                tokens=self.tokens,
+                tokens_per_block=share,
+                map=ExpertMap.of(experts.expert_map),
+                **scales,
+            ),
+            x=operands.x.address(),
+            ids=operands.ids.address(),
+            weights=address_of(weights),
+            map=address_of(operands.expert_map),
+            gate_up_input_scale=address_of(operands.gate_up_input_scale),
+            down_input_scale=address_of(operands.down_input_scale),
+            down_row_scales=address_of(to.down_row_scales),
             positions=to.positions.address(),
             offsets=to.offsets.address(),
             rows=to.rows.address(),
             scales=to.rows.address("scales"),
         )
-        instance = _instance("dispatch", parameters, policy.threads, _SCRATCH_BYTES + 4 * counters)
+        instance = _instance("dispatch", parameters, policy.threads, _SCRATCH_BYTES + 4 * (counters + factors))
         return Launch.of(instance, ceil_div(self.tokens, share), arguments)
 
     def combine(
-        self, rows: Buffer[Array], positions: Buffer[Array], weights: Buffer[Array], out: Buffer[Array]
+        self, rows: Buffer[Array], positions: Buffer[Array], weights: Buffer[Array] | None, out: Buffer[Array]
     ) -> Launch:
-        types = (FLOAT_DTYPES[each.holds.dtype] for each in (rows, out, weights))
+        types = FLOAT_DTYPES[rows.holds.dtype], FLOAT_DTYPES[out.holds.dtype], _weight_type(weights)
         instance = _instance("combine", (_COMBINE_THREADS, self.columns, *types, self.top_k), _COMBINE_THREADS, 0)
         arguments = Packed.of(
-            _Args(weights=Stack.of(weights.holds.layout)),
+            _Args(weights=Stack.of(weights.holds.layout)) if weights else _Args(),
             rows=rows.address(),
             positions=positions.address(),
-            weights=weights.address(),
+            weights=address_of(weights),
             out=out.address(),
         )
         return Launch.of(instance, self.tokens * ceil_div(self.columns, _COMBINE_THREADS * PIECE), arguments)
+
+
+def entry_type(expert_map: Array | None) -> str:
+    return ID_TYPES[expert_map.dtype] if expert_map else "void"
+
+
+def address_of(buffer: Buffer[Array] | None) -> Address | None:
+    return buffer.address() if buffer else None
+
+
+def _weight_type(weights: Buffer[Array] | None) -> str:
+    return FLOAT_DTYPES[weights.holds.dtype] if weights else "void"
+
+
+def _by_expert(scales: Array) -> Stack:
+    return Stack(None, (0, 0, scales.layout.strides[0] if scales.shape > (1,) else 0))
 
 
 def _instance(header: str, parameters: tuple[object, ...], threads: int, shared_bytes: int) -> Instance:

@@ -1,13 +1,14 @@
 """Decides where a layer's activations are quantized, and plans its launches."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from ck_bquant.formats import ELEMENTS
 from ck_bquant.formats.descriptions import Array, Quantized, Strided
 from ck_bquant.gpu.gemm.planner import Choice, choose, distinct_sizes
 from ck_bquant.gpu.moe.launches import Routing, Sorted
@@ -15,19 +16,17 @@ from ck_bquant.gpu.moe.slots import MOST_TOKENS, append_slots
 from ck_bquant.gpu.quant.kernels import fits_kernels, has_row_quantizer
 from ck_bquant.gpu.sizes import bucket_of
 from ck_bquant.gpu.target import Target
-from ck_bquant.plan.backend import contiguous
+from ck_bquant.plan.backend import Backend, contiguous
 from ck_bquant.plan.experts import ID_DTYPES, Experts
 from ck_bquant.plan.launches import Buffer, Plan
-from ck_bquant.plan.operands import GemmOperands, MoeOperands
+from ck_bquant.plan.operands import MoeOperands
 from ck_bquant.plan.problem import Problem
 from ck_bquant.plan.steps import Chain
 from ck_bquant.scheme import Scheme
 
-Gemm = Callable[[Plan, Problem, GemmOperands], Buffer[Any]]
-
 
 def append_layer(
-    plan: Plan, experts: Experts, operands: MoeOperands, target: Target, gemm: Gemm
+    plan: Plan, experts: Experts, operands: MoeOperands, target: Target, backend: Backend
 ) -> Buffer[Array] | None:
     """None, and nothing appended, if the kernels do not serve this call."""
     x, (tokens, top_k) = operands.x, operands.ids.holds.shape
@@ -38,12 +37,14 @@ def append_layer(
         return out
     first, second = _gemms(experts, tokens * top_k, dtype, target)
     to = _sorted_for(plan, first, experts)
-    ids = contiguous(plan, operands.ids)
-    plan.launches.append(routing.dispatch(x, ids, _dispatched_scheme(experts), to, target.multiprocessors))
-    rows = gemm(plan, first, operands.of_gate_up(to.rows, to.offsets))
-    rows = gemm(plan, second, operands.of_down(rows, to.offsets))
+    operands = replace(operands, ids=contiguous(plan, operands.ids))
+    plan.launches.append(routing.dispatch(experts, operands, _dispatched_scheme(experts), to, target.multiprocessors))
+    rows = backend.gemm(plan, first, operands.of_gate_up(to.rows, to.offsets))
+    rows = backend.gemm_with_scales(plan, second, operands.of_down(rows, to.offsets), to.down_row_scales)
     out = plan.allocate("out", Array.row_major(x.holds.shape, dtype))
-    plan.launches.append(routing.combine(rows, to.positions, operands.weights, out))
+    plan.launches.append(
+        routing.combine(rows, to.positions, None if experts.weights_on_input else operands.weights, out)
+    )
     return out
 
 
@@ -56,6 +57,8 @@ def distinct_calls(
     counts = range(1, max_tokens + 1)
     pairs = (_gemms(experts, rows, dtype, target) for rows in {bucket_of(tokens * top_k) for tokens in counts})
     problems = {problem.with_rows(1) for problem in itertools.chain(*pairs, experts.gemms(1, dtype))}
+    if experts.input_scales:
+        problems = set(map(_with_quantized_a, problems)) | problems
     special = {rows for problem in problems for rows in distinct_sizes(problem, target, max_tokens * top_k)}
 
     def kind_of(tokens: int) -> tuple[int, ...]:
@@ -72,6 +75,9 @@ def _is_served(experts: Experts, routing: Routing, x: Strided, target: Target) -
     # Which rows share the scale of a taller block depends on their order, which the kernel does not fix.
     if experts.intermediate == 0 or (experts.a_quant and experts.a_quant.block[0] > 1):
         return False
+    # Under a given scale, only a code can say that a value is not finite.
+    if experts.input_scales and experts.a_quant and not ELEMENTS[experts.a_quant.element].has_nan:
+        return False
     if not fits_kernels((routing.tokens, routing.top_k, routing.columns)):
         return False
     return routing.dispatch_policy(x, _dispatched_scheme(experts), target.multiprocessors) is not None
@@ -87,7 +93,8 @@ def _sorted_for(plan: Plan, gate_up: Problem, experts: Experts) -> Sorted:
     else:
         rows = plan.allocate("rows", holds)
     positions, offsets = (Array.row_major((size,), torch.int32) for size in (gate_up.m, experts.count))
-    return Sorted(rows, plan.allocate("positions", positions), plan.allocate("offsets", offsets))
+    scales = plan.allocate("scales", Array.row_major((gate_up.m, 1), torch.float32)) if experts.input_scales else None
+    return Sorted(rows, plan.allocate("positions", positions), plan.allocate("offsets", offsets), scales)
 
 
 def _dispatched_scheme(experts: Experts) -> Scheme | None:
@@ -100,6 +107,8 @@ def _gemms(experts: Experts, rows: int, dtype: torch.dtype, target: Target) -> t
     if not (scheme := _dispatched_scheme(experts)):
         return first, second
     first = _with_a_as_its_kernel_takes_it(first, target)
+    if experts.input_scales:
+        return first, second
     # A GEMM for few rows cannot quantize its output, but the next can do that as it loads.
     choices = (replace(first, out_quant=scheme), _with_quantized_a(second)), (first, second)
     return min(choices, key=lambda pair: sum(_choice(problem, target).estimate_us for problem in pair))

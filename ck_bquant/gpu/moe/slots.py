@@ -4,15 +4,13 @@ import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
 from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.formats import FLOAT_DTYPES
 from ck_bquant.formats.descriptions import Array, Strided
 from ck_bquant.gpu.gemm.config import PLAIN, Config, Route
 from ck_bquant.gpu.gemm.operands import KernelProblem, Sizes
 from ck_bquant.gpu.gemm.pipelines.decode import Decode
-from ck_bquant.gpu.moe.launches import ID_TYPES
+from ck_bquant.gpu.moe.launches import ID_TYPES, ExpertMap, address_of, entry_type
 from ck_bquant.gpu.structs import Packed, TensorView
 from ck_bquant.gpu.target import Target
 from ck_bquant.plan.backend import contiguous
@@ -31,13 +29,13 @@ _MOST_REPEATED_BYTES = 12e6
 
 
 class _SlotArgs(ctypes.Structure):
-    _fields_ = (("ids", TensorView), ("weights", TensorView), ("experts", ctypes.c_int32))
+    _fields_ = (("ids", TensorView), ("weights", TensorView), ("experts", ctypes.c_int32), ("map", ExpertMap))
 
 
 @dataclass(frozen=True)
 class _SlotPipeline(Decode):
-    id_dtype: torch.dtype
-    weight_dtype: torch.dtype
+    slots: str
+    """The C++ type that holds its scheduler."""
     top_k: int
     combines: bool
 
@@ -47,8 +45,7 @@ class _SlotPipeline(Decode):
 
     @property
     def scheduler(self) -> str:
-        slots = f"moe::Slots<{ID_TYPES[self.id_dtype]}, {FLOAT_DTYPES[self.weight_dtype]}, {self.top_k}>"
-        return f"{slots}::{'Combined' if self.combines else 'Apart'}"
+        return f"{self.slots}::{'Combined' if self.combines else 'Apart'}"
 
     def blocks(self, sizes: Sizes) -> int:
         return sizes.m * (1 if self.combines else self.top_k) * ceil_div(sizes.n, self.config.n)
@@ -58,7 +55,8 @@ def append_slots(plan: Plan, experts: Experts, operands: MoeOperands, target: Ta
     """None, and nothing appended, if the kernels do not serve this layer or sorting is faster."""
     ids, weights, dtype = operands.ids, operands.weights, operands.x.holds.dtype
     tokens, top_k = ids.holds.shape
-    if not _repeats_little(experts, tokens, top_k):
+    # Here a weight multiplies the token's sums, which is not the same if the token is quantized in between.
+    if not _repeats_little(experts, tokens, top_k) or (experts.weights_on_input and experts.a_quant):
         return None
     first, second = experts.gemms(tokens, dtype)
     second = replace(second, out=Strided(dtype, (experts.hidden, 1)))
@@ -67,14 +65,19 @@ def append_slots(plan: Plan, experts: Experts, operands: MoeOperands, target: Ta
         if lowering.unmet_need or lowering.chain.steps:
             return None
     apart, combined = (
-        _fastest(first, operands, target, combines=False),
-        _fastest(second, operands, target, combines=True),
+        _fastest(first, experts, operands, target, combines=False),
+        _fastest(second, experts, operands, target, combines=True),
     )
     if not (apart and combined):
         return None
 
     views = TensorView.of(ids.holds.layout), TensorView.of(weights.holds.layout)
-    schedule = Packed.of(_SlotArgs(*views, experts.count), ids=ids.address(), weights=weights.address())
+    schedule = Packed.of(
+        _SlotArgs(*views, experts.count, ExpertMap.of(experts.expert_map)),
+        ids=ids.address(),
+        weights=weights.address(),
+        map=address_of(operands.expert_map),
+    )
     x = contiguous(plan, operands.x)
     rows = plan.allocate("rows", Array.row_major((tokens * top_k, experts.intermediate), first.out.dtype))
     out = plan.allocate("out", x.holds)
@@ -85,15 +88,17 @@ def append_slots(plan: Plan, experts: Experts, operands: MoeOperands, target: Ta
 
 def _repeats_little(experts: Experts, tokens: int, top_k: int) -> bool:
     """If each token chooses its experts at random."""
-    share = min(1, top_k / experts.count)
-    repeats = tokens * top_k - experts.count * (1 - (1 - share) ** tokens)
+    share = top_k / experts.id_count
+    repeats = experts.count * (tokens * share - 1 + (1 - min(share, 1)) ** tokens)
     expert_bytes = sum(
         each.element.bytes_for(each.shape[1] * each.shape[2]) for each in (experts.gate_up, experts.down)
     )
     return tokens <= MOST_TOKENS and repeats * expert_bytes <= _MOST_REPEATED_BYTES
 
 
-def _fastest(problem: Problem, operands: MoeOperands, target: Target, *, combines: bool) -> _SlotPipeline | None:
+def _fastest(
+    problem: Problem, experts: Experts, operands: MoeOperands, target: Target, *, combines: bool
+) -> _SlotPipeline | None:
     """For one token, whose slots cost what one matrix does that holds their weights side by side."""
     types, ids, weights = KernelProblem.of(problem), operands.ids.holds, operands.weights.holds
     top_k = ids.shape[1]
@@ -105,7 +110,9 @@ def _fastest(problem: Problem, operands: MoeOperands, target: Target, *, combine
     )
     if best is None:
         return None
-    return _SlotPipeline(types, best.config, target, ids.dtype, weights.dtype, top_k, combines)
+    options = f"{entry_type(experts.expert_map)}, {experts.weights_on_input:d}"
+    slots = f"moe::Slots<{ID_TYPES[ids.dtype]}, {FLOAT_DTYPES[weights.dtype]}, {top_k}, {options}>"
+    return _SlotPipeline(types, best.config, target, slots, top_k, combines)
 
 
 def _for_one_row(problem: KernelProblem, target: Target) -> Iterator[Config]:

@@ -182,8 +182,9 @@ class QuantKernels:
         element, shape, dtype = ELEMENTS[scheme.element], x.holds.shape, scales.holds.dtype
         if not (element.has_quantize_kernels and fits_kernels(shape)):
             return None
-        if config is None and element.has_nan and not scales.holds.shape:
-            layout = Strided(dtype, (0,) * len(shape))  # only a GEMM reads it, so one value can stand for the grid
+        if config is None and element.has_nan:
+            # Only a GEMM reads them, so they can stay where they are, and one value can stand for the grid.
+            layout = scales.holds.layout if scales.holds.shape else Strided(dtype, (0,) * len(shape))
         else:
             grid = Array.row_major(grid_shape(shape, scheme.block), dtype)
 

@@ -18,7 +18,7 @@ from ck_bquant.integrations.vllm.startup import Startup
 from ck_bquant.integrations.vllm.versions import NEWER_EXPERT_OPTIONS, local_experts
 from ck_bquant.nn.dense_experts import ExpertsLayout
 from ck_bquant.nn.experts import QuantExperts
-from ck_bquant.nn.routed_experts import INPUT_SCALES, RoutedExperts
+from ck_bquant.plan.experts import INPUT_SCALES
 from ck_bquant.tensor_ops.regions import cat
 
 _ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
@@ -117,7 +117,7 @@ class CkExpertsMethod(FusedMoEMethodBase):
         start = moe.tp_rank * moe.intermediate_size_per_partition
         stop = start + moe.intermediate_size_per_partition
         gate_up = cat([whole.gate_up[:, half + start : half + stop] for half in (0, shape.intermediate)], 1)
-        scales: Any = [getattr(whole, name) for name in INPUT_SCALES] if isinstance(whole, RoutedExperts) else None
+        scales: Any = [getattr(whole, name) for name in INPUT_SCALES] if whole.down_input_scale is not None else None
         return layout.quantized(
             (gate_up, whole.down[..., start:stop]), (None, None), whole.a_quant, whole.dtype, scales
         )

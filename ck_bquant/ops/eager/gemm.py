@@ -170,9 +170,8 @@ def _prepare_with_input_scale(arguments: Arguments, scale: torch.Tensor, scheme:
         return ()
 
     def build(plan: Plan) -> Buffer[Any]:
-        operands = _operands(plan, call, has_out=False)
-        codes = backend.quantize(plan, operands.a, scheme, scales=Buffer.optional("scale", scale))
-        return backend.gemm(plan, replace(call.problem, a=codes.holds), replace(operands, a=codes))
+        problem, operands = replace(call.problem, a_quant=scheme), _operands(plan, call, has_out=False)
+        return backend.gemm_with_scales(plan, problem, operands, Buffer.optional("scale", scale))
 
     return backend.runner(("a", "b", "bias", "scale"), build)
 

@@ -7,7 +7,7 @@ import torch
 from ck_bquant.base.checks import check_tensor
 from ck_bquant.base.modes import refuse_derivatives
 from ck_bquant.formats import ACTIVATION_DTYPES
-from ck_bquant.formats.activations import activation_named
+from ck_bquant.formats.activations import activation_named, kind_named
 from ck_bquant.ops.eager import gemm as eager
 from ck_bquant.ops.eager import gradients
 from ck_bquant.ops.tracing.arguments import (
@@ -71,7 +71,7 @@ def run(
 
 def _columns(b_shape: Any, b_transposed: bool, activation: str | None) -> int:
     n: int = b_shape[-2 if b_transposed else -1]
-    return n // 2 if activation is not None and activation_named(activation).is_gated else n
+    return n // 2 if activation is not None and kind_named(activation).is_gated else n
 
 
 def _real(*arguments: Any) -> Any:

@@ -90,6 +90,10 @@ class DecodePipeline {
     CK_UNROLL
     for (int i = 0; i < slabs * fragments * 2; ++i)
       sums[i / 2 / fragments][i / 2 % fragments][2 + i % 2] *= odd_row_factor<typename Tokens::T, typename B::Element>;
+    if constexpr (requires { scheduler.token_factor(); }) {
+      CK_UNROLL
+      for (int i = 0; i < slabs * 4; ++i) sums[i / 4][0][i % 4] *= scheduler.token_factor();
+    }
     if constexpr (Scheduler::combines) weigh(sums, args, with_bias_if(turn == 0, work), scheduler.weight());
     add_up_and_store(args, work, epilogue, sums, memory, wave);
   }

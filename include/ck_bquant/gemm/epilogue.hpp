@@ -44,9 +44,9 @@ class ActivationEpilogue {
     const auto biased = [&](int half, int row) {
       return (half ? second : first)[2 * row + token] + bias_of(half, row);
     };
-    const auto output = [&](int row) { return activate<Problem::activation>(biased(0, row), biased(halves - 1, row)); };
+    const auto output = [&](int row) { return activated(biased(0, row), biased(halves - 1, row)); };
     if constexpr (rows_per_column == 2) {
-      return {narrow<Out>(activate<Problem::activation>(biased(0, 0), biased(0, 1)), 0)[0]};
+      return {narrow<Out>(activated(biased(0, 0), biased(0, 1)), 0)[0]};
     } else {
       return narrow<Out>(output(0), output(1));
     }
@@ -84,6 +84,15 @@ class ActivationEpilogue {
   int n;
 
  private:
+  static CK_DEVICE float activated(float x, float up) {
+    if constexpr (requires { Problem::clamp; }) {
+      constexpr Clamp clamp = Problem::clamp;
+      return swiglu_with(clamp, x, up);
+    } else {
+      return activate<Problem::activation>(x, up);
+    }
+  }
+
   typename Problem::Bias bias[halves][2];
 };
 

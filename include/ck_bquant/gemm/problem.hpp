@@ -15,6 +15,7 @@ namespace ck_bquant {
 //   OutQuant    void, or the Scheme by which Out values are quantized in turn
 //   layouts     a constexpr Layouts
 //   activation  a constexpr Activation
+//   clamp       optional, a constexpr Clamp: other constants for swiglu or clamped_swiglu
 //   is_grouped  a constexpr bool
 //   is_swapped  a constexpr bool: the caller's weights are A, and its tokens are B
 

@@ -3,6 +3,7 @@
 // A slot is one of a token's top-k choices. Each slot that names an expert gets a row of the GEMMs' matrices.
 #pragma once
 
+#include "ck_bquant/moe/expert_map.hpp"
 #include "ck_bquant/quant/piece.hpp"
 
 namespace ck_bquant::moe {
@@ -17,6 +18,9 @@ struct Args {
   void *rows, *scales;  // sorted by expert
   void* out;
   int tokens, tokens_per_block;
+  ExpertMap map;
+  Stack gate_up_input_scale, down_input_scale;  // a column for each expert
+  float* down_row_scales;                       // each row's share of the latter
 };
 
 inline constexpr int no_row = -1;

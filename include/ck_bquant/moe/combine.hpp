@@ -6,6 +6,7 @@
 namespace ck_bquant::moe {
 
 // A block takes one of a token's `spans`, and a thread one piece of that from each of the token's rows.
+// A `Weight` of void says that the rows are weighted already.
 template <int block_threads, int columns, class Row, class Out, class Weight, int top_k>
 class CombineKernel {
   static constexpr int spans = ceil_div(columns, block_threads* quant::piece_size);
@@ -25,8 +26,7 @@ class CombineKernel {
     // The routing is read ahead of the wait. It was complete before the first GEMM let any later kernel start.
     const int own_slot = min(arch::lane_index(), top_k - 1);
     const int own_row = read_past_l1(args.positions + token * top_k + own_slot);
-    const Weight own_weight =
-        read_past_l1(args.weights.row_at<Weight>(0, token) + own_slot * args.weights.column_stride);
+    const auto own_weight = weight_of(args.weights, token, own_slot);
     const u32 own_factor = own_row == no_row ? 0 : bit_cast<u32>(widen(own_weight));
     int rows[top_k];
     float factors[top_k];
@@ -53,6 +53,14 @@ class CombineKernel {
   }
 
  private:
+  static CK_DEVICE auto weight_of(const Stack& weights, int token, int slot) {
+    if constexpr (is_same<Weight, void>) {
+      return 1.0f;
+    } else {
+      return read_past_l1(weights.row_at<Weight>(0, token) + slot * weights.column_stride);
+    }
+  }
+
   // Until the wait, L1 may hold what an earlier kernel read at the same address.
   template <class T>
   static CK_DEVICE T read_past_l1(const T* address) {

@@ -1,4 +1,6 @@
-// Copies each token to the rows of its experts, reading and quantizing it once.
+// Copies each token to the rows of its experts, reading it once.
+//
+// It is also quantized once, unless its slots differ in their weights or their scales.
 #pragma once
 
 #include "ck_bquant/moe/row_counter.hpp"
@@ -6,26 +8,42 @@
 
 namespace ck_bquant::moe {
 
+// Whether the caller chooses the scales, in which case S has a block for each row.
+enum class InputScales { dynamic, one_for_all, one_for_each };
+
 // A block takes a run of tokens, a few at a turn, with `policy.lanes` threads on each. `S` is a Scheme or void, and
-// `Out` is as for QuantizedWindow. Rows past the last expert's are not written.
+// `Out` is as for QuantizedWindow. Rows past the last expert's are not written. `MapEntry` is as for ExpertMap.
+// `Weight` is void unless the routing weights multiply the tokens.
 template <quant::Policy policy, int ids_in_flight, class X, bool aligned, int columns, class Id, int experts, int top_k,
-          class S, class Out>
+          class S, class Out, class MapEntry, class Weight, InputScales input_scales>
 class DispatchKernel {
   using Tile = quant::RowTile<policy>;
   static constexpr int tokens_per_turn = policy.threads / policy.lanes;
   static_assert(top_k <= policy.lanes);
+  using Pieces = typename Tile::template Pieces<X>;
+  static constexpr bool weighs = !is_same<Weight, void>, is_static = input_scales != InputScales::dynamic;
+  static constexpr bool slots_differ = weighs || input_scales == InputScales::one_for_each;
 
-  struct Shared {
+  struct Factors {
+    float weight, scale;
+  };
+
+  struct Rows {
     quant::Scratch scratch;
     RowCounter<Id, experts, policy.threads> counter;
     // Turns alternate between the two, so one barrier a turn is enough.
     alignas(16) int positions[2][policy.threads];
   };
+  struct RowsAndFactors : Rows {
+    Factors factors[2][policy.threads];
+  };
+  using Shared = conditional<slots_differ, RowsAndFactors, Rows>;
 
   // A thread's share of a token. The first `top_k` threads on it have a slot each.
   struct Share {
-    typename Tile::template Pieces<X> pieces;
+    Pieces pieces;
     Id id;
+    conditional<weighs, Weight, float> weight;
   };
 
  public:
@@ -42,7 +60,8 @@ class DispatchKernel {
     quant::follow_previous_kernel();
 
     Share share = fetch(args, first + own, end);
-    shared.counter.template count<ids_in_flight>(static_cast<const Id*>(args.ids), args.tokens * top_k, first * top_k);
+    shared.counter.template count<ids_in_flight, MapEntry>(static_cast<const Id*>(args.ids), args.map,
+                                                           args.tokens * top_k, first * top_k);
     arch::sync_block();
     shared.counter.add_up(args.offsets);
     arch::sync_block();
@@ -52,16 +71,36 @@ class DispatchKernel {
       const int token = start + own;
       int* positions = shared.positions[side] + own * policy.lanes;
       if (lane() < top_k) {
-        const int position = positions[lane()] = shared.counter.claim(share.id);
+        const auto expert = args.map.local<MapEntry>(share.id);
+        const int position = positions[lane()] = shared.counter.claim(expert);
         if (token < end) args.positions[token * top_k + lane()] = position;
+        const bool has_scales = is_static && position != no_row;
+        if (has_scales) args.down_row_scales[position] = scale_of(args.down_input_scale, expert);
+        if constexpr (slots_differ) {
+          shared.factors[side][arch::thread_index()] = {widen(share.weight),
+                                                        has_scales ? scale_of(args.gate_up_input_scale, expert) : 1};
+        }
       }
-      const auto pieces = prepared(share.pieces, shared.scratch);
+      const float amax = row_amax(share.pieces, shared.scratch);
+      const auto pieces = [&] {
+        if constexpr (slots_differ) {
+          return share.pieces;
+        } else {
+          return prepared(share.pieces, is_static ? scale_of(args.gate_up_input_scale, 0) : amax);
+        }
+      }();
       if (start + tokens_per_turn < end) share = fetch(args, token + tokens_per_turn, end);
       arch::sync_block();
-      const auto rows = view_as<Vector<int, top_k>>(positions);
-      if (token >= end) continue;
-      CK_UNROLL
-      for (const int row : rows.values) store(args, row, pieces);
+      if constexpr (slots_differ) {
+        const Factors* factors = shared.factors[side] + own * policy.lanes;
+        CK_UNROLL_BY(1)
+        for (int slot = 0; slot < top_k; ++slot) store(args, positions[slot], for_slot(pieces, amax, factors[slot]));
+      } else {
+        const auto rows = view_as<Vector<int, top_k>>(positions);
+        if (token >= end) continue;
+        CK_UNROLL
+        for (const int row : rows.values) store(args, row, pieces);
+      }
     }
   }
 
@@ -74,23 +113,63 @@ class DispatchKernel {
 
   static CK_DEVICE Share fetch(const Args& args, int token, int end) {
     const bool has_slot = token < end && lane() < top_k;
-    return {tile_at(token, token < end).template load<X, aligned>(args.x),
-            has_slot ? static_cast<const Id*>(args.ids)[token * top_k + lane()] : Id(experts)};
+    Share share{tile_at(token, token < end).template load<X, aligned>(args.x),
+                has_slot ? static_cast<const Id*>(args.ids)[token * top_k + lane()] : Id(-1),
+                {}};
+    if constexpr (weighs) {
+      if (has_slot) share.weight = args.weights.row_at<Weight>(0, token)[lane() * args.weights.column_stride];
+    }
+    return share;
   }
 
-  template <class Pieces>
-  static CK_DEVICE auto prepared(const Pieces& pieces, quant::Scratch& scratch) {
+  static CK_DEVICE float scale_of(const Stack& scales, int expert) {
+    return static_cast<const float*>(scales.data)[expert * scales.column_stride];
+  }
+
+  // Only where it decides the scale.
+  static CK_DEVICE float row_amax(const Pieces& pieces, quant::Scratch& scratch) {
+    if constexpr (!is_same<S, void> && !is_static) {
+      if constexpr (S::block_size == whole_axis)
+        return reduce_threads<policy.lanes>(quant::amax_of_pieces<X>(pieces), LargerMagnitude{}, scratch.amax);
+    }
+    return 0;
+  }
+
+  static CK_DEVICE auto for_slot(Pieces pieces, float amax, const Factors factors) {
+    if constexpr (weighs) {
+      CK_UNROLL
+      for (auto& piece : pieces.values) {
+        quant::Values values = widen_words<X, quant::piece_size>(piece);
+        CK_UNROLL
+        for (float& value : values.values) value *= factors.weight;
+        piece = narrow_words<X>(values);
+      }
+      // Rounding keeps the order of magnitudes, so the largest is still the largest.
+      amax = amax_of<X>(narrow_words<X>(Vector<float, 2>{amax * factors.weight, 0}));
+    }
+    return prepared(pieces, is_static ? factors.scale : amax);
+  }
+
+  static CK_DEVICE auto prepared(const Pieces& pieces, float scale_or_amax) {
     if constexpr (is_same<S, void>) {
       return pieces;
+    } else if constexpr (is_static) {
+      Vector<QuantizedPiece<S, quant::piece_size>, policy.pieces> results;
+      CK_UNROLL
+      for (int i = 0; i < policy.pieces; ++i) {
+        quant::Values values = widen_words<X, quant::piece_size>(pieces[i]);
+        CK_UNROLL
+        for (float& value : values.values) value = scaled_by_given<typename S::Element>(value, scale_or_amax);
+        results[i] = {encode_words<typename S::Element>(values), scale_or_amax};
+      }
+      return results;
     } else {
-      return quant::quantize_pieces<S, X>(pieces, [&] {
-        return reduce_threads<policy.lanes>(quant::amax_of_pieces<X>(pieces), LargerMagnitude{}, scratch.amax);
-      });
+      return quant::quantize_pieces<S, X>(pieces, [=] { return scale_or_amax; });
     }
   }
 
-  template <class Pieces>
-  static CK_DEVICE void store(const Args& args, int row, const Pieces& pieces) {
+  template <class Prepared>
+  static CK_DEVICE void store(const Args& args, int row, const Prepared& pieces) {
     const Tile tile = tile_at(row, row != no_row);
     if constexpr (is_same<S, void>) {
       tile.template store<X, aligned>(matrix_at<columns>(args.rows), pieces);

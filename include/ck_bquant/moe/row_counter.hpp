@@ -18,18 +18,20 @@ class RowCounter {
   }
 
   // Each thread has `batch` loads in flight.
-  template <int batch>
-  CK_DEVICE void count(const Id* ids, u32 slots, u32 own_first_slot) {
+  template <int batch, class MapEntry>
+  CK_DEVICE void count(const Id* ids, const ExpertMap& map, u32 slots, u32 own_first_slot) {
     CK_UNROLL_BY(1)
     for (u32 first = arch::thread_index(); first < slots; first += batch * threads) {
       const Id* from = ids + first;
       const int left = slots - first, left_of_earlier = own_first_slot - first;
       Id loaded[batch];
       CK_UNROLL
-      for (int i = 0; i < batch; ++i) loaded[i] = i * threads < left ? from[i * threads] : experts;
+      for (int i = 0; i < batch; ++i) loaded[i] = i * threads < left ? from[i * threads] : -1;
+      int own_bins[batch];
       CK_UNROLL
-      for (int i = 0; i < batch; ++i)
-        arch::count_up((i * threads < left_of_earlier ? earlier : later) + bin_of(loaded[i]));
+      for (int i = 0; i < batch; ++i) own_bins[i] = bin_of(map.local<MapEntry>(loaded[i]));
+      CK_UNROLL
+      for (int i = 0; i < batch; ++i) arch::count_up((i * threads < left_of_earlier ? earlier : later) + own_bins[i]);
     }
   }
 
@@ -56,7 +58,10 @@ class RowCounter {
     }
   }
 
-  CK_DEVICE int claim(Id id) { return bin_of(id) < experts ? arch::count_up(earlier + id) : no_row; }
+  template <class Index>
+  CK_DEVICE int claim(Index expert) {
+    return bin_of(expert) < experts ? arch::count_up(earlier + expert) : no_row;
+  }
 
  private:
   static constexpr int lane_bins = experts <= 4 * arch::wave_size ? 4 : 8;
@@ -64,7 +69,10 @@ class RowCounter {
   static_assert(bins % threads == 0);
 
   // Ids that name no expert go to the spare bin, which saves a branch.
-  static CK_DEVICE int bin_of(Id id) { return int(min<conditional<sizeof(Id) == 8, u64, u32>>(id, experts)); }
+  template <class Index>
+  static CK_DEVICE int bin_of(Index expert) {
+    return int(min<conditional<sizeof(Index) == 8, u64, u32>>(expert, experts));
+  }
 
   // How many slots name each expert: those of earlier blocks, and the rest.
   alignas(16) int earlier[bins], later[bins];

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ck_bquant/gemm/scheduler.hpp"
+#include "ck_bquant/moe/expert_map.hpp"
 
 namespace ck_bquant::moe {
 
@@ -11,9 +12,11 @@ namespace ck_bquant::moe {
 struct SlotArgs {
   TensorView ids, weights;  // [tokens, top_k]
   int experts;
+  ExpertMap map;
 };
 
-template <class Id, class Weight, int top_k>
+// `MapEntry` is as for ExpertMap.
+template <class Id, class Weight, int top_k, class MapEntry, bool weights_on_input>
 struct Slots {
   // For gate and up: a block takes one tile of one slot.
   template <auto policy, int width>
@@ -29,14 +32,21 @@ struct Slots {
       arch::wait_for_previous_kernel();
       found = work_of(gemm, args, slot / top_k, slot % top_k, n, width);
       found.m = slot, found.m_end = slot + 1, found.a_shift = slot / top_k - slot;
+      if constexpr (weights_on_input) stored_weight = *args.weights.at<const Weight>(slot / top_k, slot % top_k);
     }
 
     // Nothing reads the row of a slot that names no expert.
     CK_DEVICE bool done() const { return found.group == Work::no_group; }
     CK_DEVICE Work work() const { return found; }
+    CK_DEVICE float token_factor() const
+      requires weights_on_input
+    {
+      return widen(stored_weight);
+    }
 
    private:
     Work found;
+    Weight stored_weight;
   };
 
   // For down: a block takes one tile of a token, with a team of waves on each slot, and so combines as it adds up.
@@ -59,7 +69,9 @@ struct Slots {
 
     CK_DEVICE bool done() const { return false; }
     CK_DEVICE Work work() const { return found; }
-    CK_DEVICE float weight() const { return found.group == Work::no_group ? 0 : widen(stored_weight); }
+    CK_DEVICE float weight() const {
+      return found.group == Work::no_group ? 0 : weights_on_input ? 1 : widen(stored_weight);
+    }
 
    private:
     Work found;
@@ -68,7 +80,7 @@ struct Slots {
 
  private:
   static CK_DEVICE Work work_of(const GemmArgs& gemm, const SlotArgs& args, int token, int choice, int n, int width) {
-    const Id id = *args.ids.at<const Id>(token, choice);
+    const auto id = args.map.local<MapEntry>(*args.ids.at<const Id>(token, choice));
     const bool is_expert = id >= 0 && id < args.experts;
     return {.m = token,
             .m_end = token + 1,

@@ -27,16 +27,26 @@ CK_DEVICE float normal_cdf(float x) {
   return x < 0 ? tail : 1 - tail;
 }
 
-// `up` is ignored unless the activation is gated. The comparisons are written so that NaN passes through.
+// The constants of gate * sigmoid(alpha * gate) * (up + beta), where gate <= limit and |up| <= limit.
+struct Clamp {
+  float limit = 0;  // 0 for none
+  float alpha = 1, beta = 0;
+};
+
+// Here and below, the comparisons are written so that NaN passes through.
+CK_DEVICE float swiglu_with(const Clamp clamp, float gate, float up) {
+  if (clamp.limit > 0) {
+    gate = gate > clamp.limit ? clamp.limit : gate;
+    up = up > clamp.limit ? clamp.limit : up < -clamp.limit ? -clamp.limit : up;
+  }
+  return (up + clamp.beta) * gate * sigmoid(clamp.alpha * gate);
+}
+
+// `up` is ignored unless the activation is gated.
 template <Activation activation>
 CK_DEVICE float activate(float x, float up) {
   using enum Activation;
-  if constexpr (activation == clamped_swiglu) {
-    // gpt-oss's constants.
-    constexpr float limit = 7, steepness = 1.702f;
-    const float gate = x > limit ? limit : x;
-    return ((up > limit ? limit : up < -limit ? -limit : up) + 1) * gate * sigmoid(steepness * gate);
-  }
+  if constexpr (activation == clamped_swiglu) return swiglu_with({7, 1.702f, 1}, x, up);  // gpt-oss's constants
   if constexpr (activation == relu) x = x < 0 ? 0 : x;
   if constexpr (activation == silu || activation == swiglu) x *= sigmoid(x);
   if constexpr (activation == gelu || activation == geglu) x *= normal_cdf(x);
