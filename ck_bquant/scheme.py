@@ -8,10 +8,11 @@ import torch
 
 from ck_bquant.base.checks import check_dtype, checked_block
 from ck_bquant.formats import E8M0, ELEMENTS, SCALE_DTYPES, element_named
-from ck_bquant.formats.descriptions import Quantized, Strided
+from ck_bquant.formats.descriptions import Quantized, Strided, outer_shape
 from ck_bquant.formats.packing import grid_shape
 
 ScaleRounding = Literal["rceil", "floor", "even"]
+_E4M3 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Scheme:
         zero_point: Whether each block also gets a zero. For int4 and pk_int4.
         scale_rounding: How e8m0 scales are chosen. "rceil" never clips; "floor" is the OCP MX rule; "even" applies
             that rule after rounding the largest magnitude to the element's precision.
+        outer_scale: Whether each matrix also gets one fp32 scale, which brings those of its blocks into e4m3's range.
     """
 
     element: str
@@ -32,14 +34,21 @@ class Scheme:
     scale_dtype: torch.dtype | None = None
     zero_point: bool = False
     scale_rounding: ScaleRounding = "rceil"
+    outer_scale: bool = False
 
     def __post_init__(self) -> None:
         element = element_named(self.element)
         object.__setattr__(self, "block", checked_block(self.block))
         if self.scale_dtype is not None:
             check_dtype("scale_dtype", self.scale_dtype, SCALE_DTYPES)
-        if not isinstance(self.zero_point, bool):
-            raise TypeError(f"zero_point is {self.zero_point!r}; expected True or False")
+        for name, flag in (("zero_point", self.zero_point), ("outer_scale", self.outer_scale)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} is {flag!r}; expected True or False")
+        if self.outer_scale and (self.block[0], self.scale_dtype) != (1, _E4M3):
+            raise ValueError(
+                f"outer_scale is True with {self.scale_dtype} scales for blocks of {self.block}; "
+                f"expected {_E4M3} scales for blocks within a row"
+            )
         if self.zero_point and not element.takes_zeros:
             raise ValueError(f"zero_point is True for {self.element}; expected False, except for int4 and pk_int4")
         if self.scale_rounding not in get_args(ScaleRounding):
@@ -50,6 +59,16 @@ class Scheme:
             )
         if self.scale_rounding == "even" and element.mantissa_bits is None:
             raise ValueError(f"scale_rounding is 'even' for {self.element}; expected a floating-point element")
+
+    @property
+    def static_block(self) -> tuple[int, int]:
+        """The values that share the widest scale, which is the one that a caller may give."""
+        return (-1, -1) if self.outer_scale else self.block
+
+    def given_shape(self, shape: Sequence[int], offered: Sequence[int]) -> tuple[int, ...]:
+        """Of the scales that `quantize` takes. Outer ones may also be `offered` for each row."""
+        by_row = self.outer_scale and len(offered) > 1 and offered[-2] != 1
+        return grid_shape(shape, (1, -1) if by_row else self.static_block)
 
 
 SCHEMES = {
@@ -90,4 +109,5 @@ def described_result(scheme: Scheme, shape: Sequence[int], dtype: torch.dtype, d
         scales=Strided.row_major(grid, scheme.scale_dtype or dtype),
         zeros=Strided.row_major(grid, torch.uint8) if scheme.zero_point else None,
         device=device,
+        outer_scales=Strided.row_major(outer_shape(shape, None), torch.float32) if scheme.outer_scale else None,
     ).interned()

@@ -12,7 +12,7 @@ import torch
 from ck_bquant.base.checks import check_tensor, checked_block
 from ck_bquant.base.modes import is_tracing
 from ck_bquant.formats import ELEMENTS, SCALE_DTYPES, Element, element_named
-from ck_bquant.formats.descriptions import PARTS, Quantized, Strided, data_shape
+from ck_bquant.formats.descriptions import GRIDS, PARTS, Quantized, Strided, data_shape, outer_axis_of, outer_shape
 from ck_bquant.formats.packing import Shuffle, aligned_rows, copy_with_padding, grid_shape
 
 
@@ -38,11 +38,14 @@ class QuantTensor:
         block: The rows and columns that share a scale; -1 is a whole axis.
         shape: The logical shape; needed for four-bit elements only.
         zeros: uint8 codes in the shape of `scales`: value = (code - zero) x scale.
+        outer_scales: A second factor in fp32, for each matrix, row or column: [..., 1, 1], [..., rows, 1] or
+            [..., 1, columns].
     """
 
     data: torch.Tensor
     scales: torch.Tensor
     zeros: torch.Tensor | None
+    outer_scales: torch.Tensor | None = None
     element: str
     block: tuple[int, int]
     shape: torch.Size
@@ -60,18 +63,24 @@ class QuantTensor:
         block: Sequence[int],
         shape: Sequence[int] | None = None,
         zeros: torch.Tensor | None = None,
+        outer_scales: torch.Tensor | None = None,
     ) -> None:
         kind = element_named(element)
         block = checked_block(block)
         check_tensor("data", data, kind.dtypes)
         shape, packed_axis = _logical_shape(data, kind, shape)
-        for name, value in zip(_FIELDS, (data, scales, zeros, element, block, shape, None, packed_axis), strict=True):
+        values = data, scales, zeros, outer_scales, element, block, shape, None, packed_axis
+        for name, value in zip(_FIELDS, values, strict=True):
             object.__setattr__(self, name, value)
         self.check_parts()
 
     @staticmethod
     def described_by(
-        description: Quantized, data: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None = None
+        description: Quantized,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        zeros: torch.Tensor | None = None,
+        outer_scales: torch.Tensor | None = None,
     ) -> QuantTensor:
         """For operators that made the parts themselves: nothing is checked."""
         tensor = object.__new__(QuantTensor)
@@ -79,7 +88,9 @@ class QuantTensor:
         fields.update(description.tensor_fields)
         fields["data"], fields["scales"], fields["zeros"] = data, scales, zeros
         state = data.data_ptr(), scales.data_ptr(), zeros is not None and zeros.data_ptr(), description.part_layouts
-        fields["_kept"] = _Kept(state, description)
+        if outer_scales is not None:
+            fields["outer_scales"] = outer_scales
+        fields["_kept"] = _Kept(state if outer_scales is None else (state, outer_scales.data_ptr()), description)
         return tensor
 
     @staticmethod
@@ -99,8 +110,13 @@ class QuantTensor:
         return len(self.shape)
 
     @property
+    def outer_axis(self) -> int | None:
+        """-1 or -2 if the outer scales differ along that axis; None if a matrix has at most one."""
+        return outer_axis_of(self.outer_scales)
+
+    @property
     def nbytes(self) -> int:
-        """The size of the codes, scales and zeros, padding included."""
+        """The size of all its tensors, padding included."""
         return sum(part.nbytes for part in self.parts().values())
 
     @property
@@ -160,7 +176,7 @@ class QuantTensor:
         return self.mT._shuffled_along_rows().mT if self._likely_k_axis() == -2 else self._shuffled_along_rows()
 
     def plain(self) -> QuantTensor:
-        """An equal tensor whose `data`, `scales` and `zeros` are plain and row-major."""
+        """An equal tensor whose tensors are all plain and row-major."""
         if self.shuffle or self.packed_axis == -2:
             data = ELEMENTS[self.element].pack(self.codes())
         else:
@@ -188,6 +204,11 @@ class QuantTensor:
                     f"zeros were given for {self.element}; expected None, as only int4 and pk_int4 take them"
                 )
             check_tensor("zeros", self.zeros, (torch.uint8,), shape=grid, device=data.device)
+        if self.outer_scales is not None:
+            check_tensor("outer_scales", self.outer_scales, (torch.float32,), device=data.device)
+            if self.outer_scales.shape != outer_shape(self.shape, self.outer_axis):
+                shapes = " or ".join(str(outer_shape(self.shape, axis)) for axis in (None, -2, -1))
+                raise ValueError(f"outer_scales has shape {tuple(self.outer_scales.shape)}; expected {shapes}")
 
     def _current(self) -> _Kept:
         state, kept = self._state(), self.__dict__.get("_kept")
@@ -201,7 +222,10 @@ class QuantTensor:
         layouts: tuple[object, ...] = data.dtype, data.shape, data.stride(), scales.dtype, scales.shape, scales.stride()
         if zeros is not None:
             layouts += zeros.dtype, zeros.shape, zeros.stride()
-        return data.data_ptr(), scales.data_ptr(), zeros is not None and zeros.data_ptr(), layouts
+        if (outer := self.outer_scales) is not None:
+            layouts += outer.dtype, outer.shape, outer.stride()
+        state = data.data_ptr(), scales.data_ptr(), zeros is not None and zeros.data_ptr(), layouts
+        return state if outer is None else (state, outer.data_ptr())
 
     def _described(self) -> Quantized:
         self.check_parts()
@@ -215,12 +239,15 @@ class QuantTensor:
             scales=Strided.of(self.scales),
             zeros=None if self.zeros is None else Strided.of(self.zeros),
             device=self.device,
+            outer_scales=None if self.outer_scales is None else Strided.of(self.outer_scales),
+            outer_axis=self.outer_axis,
         ).interned()
 
     def __repr__(self) -> str:
         return (
             f"QuantTensor({self.element}, shape={tuple(self.shape)}, block={self.block}, scales={self.scales.dtype}, "
-            f"zeros={self.zeros is not None}, shuffled={self.shuffle is not None}, device={self.device})"
+            f"zeros={self.zeros is not None}, {'' if self.outer_scales is None else 'outer_scales=True, '}"
+            f"shuffled={self.shuffle is not None}, device={self.device})"
         )
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -259,8 +286,7 @@ class QuantTensor:
         """This [..., N, K] tensor as `preshuffle` leaves it on a device that chooses `shuffle`."""
         stored = self.shuffled(shuffle) if shuffle else self.plain().with_aligned_rows()
         # Kernels read the scales of neighbouring outputs together.
-        grids = {name: part.mT.contiguous().mT for name, part in self.parts().items() if name != "data"}
-        return stored.with_fields(**grids)
+        return stored.with_fields(**{name: grid.mT.contiguous().mT for name, grid in self.grids().items()})
 
     def with_aligned_rows(self) -> QuantTensor:
         """This tensor, which is not shuffled, with each row of `data` contiguous and starting on 16 bytes."""
@@ -271,8 +297,17 @@ class QuantTensor:
         return self.with_fields(data=shuffle.pack(self.codes()), shuffle=shuffle, packed_axis=-1)
 
     def parts(self) -> dict[str, torch.Tensor]:
-        """Its tensors by name. This and the next two are for the package's own use, and check nothing."""
+        """Its tensors by name. This and the rest are for the package's own use, and check nothing."""
         return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
+
+    def grids(self) -> dict[str, torch.Tensor]:
+        return {name: getattr(self, name) for name in GRIDS if getattr(self, name) is not None}
+
+    def with_outer_scales_along(self, axis: int) -> QuantTensor:
+        """With a matrix's one outer scale repeated for each row (-2) or column (-1)."""
+        if self.outer_scales is None or self.outer_axis is not None:
+            return self
+        return self.with_fields(outer_scales=self.outer_scales.expand(outer_shape(self.shape, axis)).contiguous())
 
     def map_parts(self, change: Callable[[torch.Tensor], torch.Tensor]) -> QuantTensor:
         return self.with_fields(**{name: change(part) for name, part in self.parts().items()})

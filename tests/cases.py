@@ -37,6 +37,8 @@ class Case:
     shape: tuple[int, int, int] = (40, 152, 392)
     """M, N and K."""
     zeros: bool = False
+    outer: str | None = None
+    """B has an outer scale for its "matrix", or for each of "n" or of "k"."""
     bias: str | None = None
     out: str | None = None
     out_order: str = "R"
@@ -182,7 +184,9 @@ def values_of(tensor):
     """A quantized matrix in float64, by the reference."""
     data = tensor.data.cpu().view(torch.uint8).numpy()
     codes = reference.unpack(data, tensor.element, tensor.shape, tensor.packed_axis % 2)
-    return reference.dequantize(codes, tensor.element, tensor.block, to_float64(tensor.scales))
+    zeros = None if tensor.zeros is None else tensor.zeros.cpu().numpy()
+    values = reference.dequantize(codes, tensor.element, tensor.block, to_float64(tensor.scales), zeros)
+    return values if tensor.outer_scales is None else values * to_float64(tensor.outer_scales)
 
 
 def _placed_a(values, case, device):
@@ -210,7 +214,7 @@ def _random_b(random, case, device):
     _, n, k = case.shape
     _, order, grid_order = case.layout
     packed_axis = 1 if order in "RT" else 0
-    data, scales, zeros, weights = zip(
+    data, scales, zeros, outer, weights = zip(
         *(_random_matrix(random, case, packed_axis) for _ in case.groups or [1]), strict=True
     )
 
@@ -231,6 +235,9 @@ def _random_b(random, case, device):
         block=case.block,
         shape=(len(case.groups), k, n) if case.groups else (k, n),
         zeros=placed([torch.from_numpy(part) for part in zeros], grid_order, case.others) if case.zeros else None,
+        outer_scales=placed([_to_torch(part, "fp32") for part in outer], grid_order, case.others)
+        if case.outer
+        else None,
     )
     return b.preshuffle() if order in "ST" else b, np.stack(weights) if case.groups else weights[0]
 
@@ -248,7 +255,13 @@ def _random_matrix(random, case, packed_axis):
         data[_is_dead(k)[:: 1 + (stored[0] < k)]] = 0x88 if case.element.endswith("int4") else 0
         zeros = None if zeros is None else np.full_like(zeros, 8)
     codes = reference.unpack(data, case.element, (k, n), packed_axis)
-    return data, scales, zeros, reference.dequantize(codes, case.element, case.block, scales, zeros)
+    values = reference.dequantize(codes, case.element, case.block, scales, zeros)
+    if not case.outer:
+        return data, scales, zeros, None, values
+    exponents = random.uniform(-2.5, 1.5, (k if case.outer == "k" else 1, n if case.outer == "n" else 1))
+    # Where a code times its scale is rounded already, powers of two keep a value to that one rounding.
+    outer = _rounded(2 ** (exponents.round() if case.scale == "fp32" else exponents), "fp32")
+    return data, scales, zeros, outer, values * outer
 
 
 def _random_bytes(random, case, shape):

@@ -35,6 +35,7 @@ def random_format(rng):
         a_quant=rng.choice((None, None, None, "fp8_g128", "mxfp8")) if a in DENSE else None,
         activation=rng.choice((None,) * 6 + ("gelu", "swiglu", "clamped_swiglu")),
         groups=(1,) if grouped else None,
+        outer=rng.choice((None,) * 7 + ("matrix", "n", "k")),
     )
 
 

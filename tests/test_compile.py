@@ -248,4 +248,4 @@ def test_the_op_refuses_codes_in_another_order_or_of_another_size():
     with pytest.raises(ValueError, match="export again"):
         op(*(arg.replace(ck.__version__, "0.0") if isinstance(arg, str) else arg for arg in args))
     with pytest.raises(ValueError, match="data has shape"):
-        op(*args[:5], args[5][:-1], *args[6:])
+        op(*args[:6], args[6][:-1], *args[7:])

@@ -19,6 +19,8 @@ CASES = [
     Case("e2m1", "RSR", (32, 1), "e8m0", out="fp32", shape=(0, 33, 257), values="special"),
     Case("int8", "RRR", (5, 3), "fp32", shape=(0, 300, 41), storage="spread", others="spread"),
     Case("e5m2", "RCC", (128, 128), "fp32", out="fp16", shape=(0, 130, 520), storage="odd", values="special"),
+    Case("e2m1", "RSC", (16, 1), "e4m3", outer="n", shape=(0, 41, 300), groups=(0, 0)),
+    Case("e2m1", "RRC", (16, 1), "e4m3", outer="n", shape=(0, 300, 41)),
 ]
 
 

@@ -23,6 +23,7 @@ ALONG_K = [
     Case("e5m2", "CCR", (64, 16), "e5m2", "bf16", (40, 97, 200), bias="bf16"),
     Case("e4m3fnuz", "RCC", (-1, -1), "fp32", "bf16", (17, 129, 145)),
     Case("e5m2fnuz", "RCR", (160, 5), "fp32", "fp16", (33, 88, 490)),
+    Case("e2m1", "RSC", (32, 1), "e4m3", "bf16", (11, 128, 300), outer="n", bias="bf16"),
 ]
 
 # What the Hopper pipeline takes besides.
@@ -53,6 +54,8 @@ IRREGULAR = [
     Case("e5m2", "RCC", (3, 2), "fp32", "fp16", (17, 66, 97), out_order="C", others="spread"),
     Case("e4m3fnuz", "RRR", (1, -1), "fp32", "bf16", (30, 81, 50)),
     Case("e5m2fnuz", "CCR", (33, 17), "bf16", "fp32", (41, 69, 120)),
+    Case("int4", "RCR", (24, 3), "bf16", "bf16", (9, 70, 100), zeros=True, outer="k", others="odd"),
+    Case("e2m1", "RTR", (1, 16), "e4m3", "bf16", (19, 100, 141), outer="matrix", bias="fp32"),
 ]
 
 FORMATS = [

@@ -16,8 +16,18 @@ def random_tensor(rng, element, shape):
     scheme = ck.Scheme(element, rng.choice(BLOCKS), dtype, zero_point="int4" in element and rng.random() < 0.5)
     values = torch.randn(shape, generator=torch.Generator().manual_seed(rng.getrandbits(32)))
     if rng.random() < 0.3:
-        return ck.quantize(values.mT, scheme).mT
-    return rng.choice([ck.QuantTensor.plain, ck.QuantTensor.preshuffle])(ck.quantize(values, scheme))
+        return with_random_outer_scales(rng, ck.quantize(values.mT, scheme)).mT
+    tensor = with_random_outer_scales(rng, ck.quantize(values, scheme))
+    return rng.choice([ck.QuantTensor.plain, ck.QuantTensor.preshuffle])(tensor)
+
+
+def with_random_outer_scales(rng, tensor):
+    """Powers of two, which stay exact where `cat` has to multiply them into the scales."""
+    *stack, rows, columns = tensor.shape
+    if not (shape := rng.choice([None, None, None, (1, 1), (rows, 1), (1, columns)])):
+        return tensor
+    exponents = torch.randint(-3, 4, (*stack, *shape), generator=torch.Generator().manual_seed(rng.getrandbits(32)))
+    return tensor.with_fields(outer_scales=2.0**exponents)
 
 
 def random_case(seed):

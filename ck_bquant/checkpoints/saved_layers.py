@@ -120,7 +120,7 @@ def _take_weight(state: State, start: str, like: QuantTensor) -> QuantTensor | N
     parts = {key: state.pop(start + key) for key in KEYS if start + key in state}
     if not parts:
         return None
-    if missing := [start + key for key in required_keys(has_zeros=like.zeros is not None) if key not in parts]:
+    if missing := [start + key for key in required_keys(like.parts()) if key not in parts]:
         raise ValueError(f"state_dict lacks {', '.join(missing)}; expected all of a weight or none")
     try:
         return from_state(parts, like)

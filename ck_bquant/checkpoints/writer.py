@@ -28,6 +28,8 @@ def check_writable(name: str, weight: QuantTensor, a_quant: Scheme | None, input
         reason = "has act-order (an input_order)"
     elif weight.element not in _KIND_OF:
         reason = f"has {weight.element} weights"
+    elif weight.outer_scales is not None or (a_quant and a_quant.outer_scale):
+        reason = "has outer scales"
     elif weight.element == "e2m1" and not _is_mx(weight):
         reason = "has e2m1 weights that are not MXFP4"
     elif weight.zeros is not None and not weight.zeros.is_meta and int(weight.zeros.max()) > 15:

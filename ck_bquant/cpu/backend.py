@@ -58,7 +58,7 @@ class CpuBackend(Backend):
 
 
 def lowered(problem: Problem) -> Chain:
-    return Chain(problem).without_out_quant().without_activation().with_dense_a()
+    return Chain(problem).without_out_quant().without_activation().without_outer_scales_along_k().with_dense_a()
 
 
 def _chosen(problem: Problem, config: str | None, threads: int) -> tuple[str | None, str]:
@@ -92,6 +92,7 @@ def _dense_runner(one_row: Problem, config_for: Callable[[int], str | None]) -> 
             b.data.data_ptr(),
             b.scales.data_ptr(),
             0 if b.zeros is None else b.zeros.data_ptr(),
+            0 if b.outer_scales is None else b.outer_scales.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             out.data_ptr(),
             threads,

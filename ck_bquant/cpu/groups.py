@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -15,9 +16,8 @@ def one_group(problem: Problem, rows: int) -> Problem:
     if not problem.offsets:
         return problem.with_rows(rows)
     b = problem.b
-    matrix = replace(
-        b, shape=b.shape[1:], data=_inner(b.data), scales=_inner(b.scales), zeros=b.zeros and _inner(b.zeros)
-    )
+    parts: dict[str, Any] = {name: _inner(part.layout) for name, part in b.parts.items()}
+    matrix = replace(b, shape=b.shape[1:], **parts)
     a, out = (replace(operand, aligned=False) for operand in (problem.a_data, problem.out))
     return Problem(rows, a, matrix, problem.bias and _inner(problem.bias), out)
 

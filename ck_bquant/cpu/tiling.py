@@ -45,6 +45,7 @@ class Tiling:
     codes: Matrix
     scales: Matrix
     zeros: Matrix
+    outer_scales: Matrix
     bias: Matrix
     out: Matrix
     folds_scales: bool
@@ -84,6 +85,7 @@ def tiling_of(problem: Problem, config: str | None, threads: int) -> Tiling:
         codes=Matrix() if b.shuffle else Matrix("uint8", *b.data.strides),
         scales=_matrix(b.scales),
         zeros=Matrix("uint8", *b.zeros.strides) if b.zeros else Matrix(),
+        outer_scales=_matrix(b.spread_outer_scales),
         bias=_matrix(problem.bias),
         out=_matrix(problem.out),
         folds_scales=folds_scales,

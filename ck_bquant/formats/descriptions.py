@@ -12,8 +12,10 @@ import torch
 from ck_bquant.formats.elements import Element
 from ck_bquant.formats.packing import ALIGNMENT, Shuffle, grid_shape
 
-PARTS = ("data", "scales", "zeros")
-"""The tensors of a quantized operand. All but the first have one value for each block, and the last may be None."""
+GRIDS = ("scales", "zeros")
+"""The tensors that have one value for each block."""
+PARTS = ("data", *GRIDS, "outer_scales")
+"""The tensors of a quantized operand. The last two may be None."""
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,26 @@ class Quantized:
     scales: Strided
     zeros: Strided | None
     device: torch.device
+    outer_scales: Strided | None = None
+    outer_axis: int | None = None
+    """-1 or -2 if the outer scales differ along that axis; None if a matrix has at most one."""
 
     @cached_property
     def parts(self) -> dict[str, Array]:
         """Those of PARTS that it has."""
         data = data_shape(self.element, self.shape, self.packed_axis, self.shuffle)
-        grid, layouts = grid_shape(self.shape, self.block), {name: getattr(self, name) for name in PARTS}
-        return {name: each.shaped(*(data if name == "data" else grid)) for name, each in layouts.items() if each}
+        grid = grid_shape(self.shape, self.block)
+        shapes = data, grid, grid, outer_shape(self.shape, self.outer_axis)
+        layouts = {name: (getattr(self, name), shape) for name, shape in zip(PARTS, shapes, strict=True)}
+        return {name: layout.shaped(*shape) for name, (layout, shape) in layouts.items() if layout}
+
+    @property
+    def spread_outer_scales(self) -> Strided | None:
+        """As one for each value, so with a stride of 0 along an axis where they do not differ."""
+        if not (outer := self.outer_scales):
+            return None
+        strides = (outer.strides[axis] * (axis == self.outer_axis) for axis in (-2, -1))
+        return replace(outer, strides=(*outer.strides[:-2], *strides))
 
     @cached_property
     def key(self) -> object:
@@ -109,7 +124,8 @@ class Quantized:
             name: part.layout.transposed() for name, part in self.parts.items() if name != "data" or not self.shuffle
         }
         axes = {"shape": _swapped(self.shape), "block": self.block[::-1], "packed_axis": -3 - self.packed_axis}
-        return replace(self, **parts, **axes).interned()  # type: ignore[arg-type]
+        outer_axis = self.outer_axis and -3 - self.outer_axis
+        return replace(self, **parts, **axes, outer_axis=outer_axis).interned()  # type: ignore[arg-type]
 
     def interned(self) -> Quantized:
         """The one object for all equal descriptions, so that a lookup need not compare their fields."""
@@ -139,6 +155,17 @@ def data_shape(element: Element, shape: Sequence[int], packed_axis: int, shuffle
     if shuffle:
         return shuffle.packed_shape(rows)
     return element.packed_shape(rows) if packed_axis == -1 else _swapped(element.packed_shape(rows))
+
+
+def outer_shape(shape: Sequence[int], axis: int | None) -> tuple[int, ...]:
+    """Of the outer scales that differ along `axis`."""
+    return (*shape[:-2], shape[-2] if axis == -2 else 1, shape[-1] if axis == -1 else 1)
+
+
+def outer_axis_of(outer_scales: torch.Tensor | None) -> int | None:
+    if outer_scales is None or outer_scales.ndim < 2:
+        return None
+    return -2 if outer_scales.shape[-2] != 1 else -1 if outer_scales.shape[-1] != 1 else None
 
 
 @lru_cache(maxsize=1 << 12)

@@ -68,6 +68,10 @@ class Element(ABC):
         """Of the codes that `quantize` returns."""
         return torch.uint8 if self.shares_bytes else self.dtypes[-1]
 
+    def scales_exactly(self, scale_dtype: torch.dtype) -> bool:
+        """Whether bf16 and fp16 both hold any code's value times any such scale."""
+        return False
+
     def bytes_for(self, count: int) -> int:
         return ceil_div(count * self.bits, 8)
 
@@ -136,6 +140,9 @@ class Fp8(Element):
 
 class E2M1(Element):
     has_quantize_kernels = True
+
+    def scales_exactly(self, scale_dtype: torch.dtype) -> bool:
+        return scale_dtype == torch.float8_e4m3fn
 
     def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         # The inverse of the curve below. A table would be a copy from the host, which a graph cannot capture.

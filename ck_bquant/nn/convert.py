@@ -131,9 +131,9 @@ class _Converter:
     def _differs(self, layer: Any, parameter: str, held: QuantTensor) -> bool:
         if (scheme := self._choices.scheme_of(layer, parameter)) is None:
             return False
-        has = held.element, held.block, held.zeros is not None
+        has = held.element, held.block, held.zeros is not None, held.outer_scales is not None
         has_other_inputs = self._a_quant not in (None, getattr(layer, "a_quant", self._a_quant))
-        return has != (scheme.element, scheme.block, scheme.zero_point) or has_other_inputs
+        return has != (scheme.element, scheme.block, scheme.zero_point, scheme.outer_scale) or has_other_inputs
 
     def _weight(self, module: nn.Module, parameter: str, is_transposed: bool) -> QuantTensor:
         name, weight = f"{self._choices.names[module][0]}.{parameter}", getattr(module, parameter)

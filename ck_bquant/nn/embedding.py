@@ -80,10 +80,10 @@ def _looked_up(weight: QuantTensor, ids: torch.Tensor, dtype: torch.dtype) -> to
     rows = rows.where(rows < count, -1)
     blocks = rows // (count if block_rows == -1 else block_rows)
     grids = {
-        name: as_bytes(part.detach()).index_select(0, blocks).view(part.dtype)
-        for name, part in weight.parts().items()
-        if name != "data"
+        name: as_bytes(part.detach()).index_select(0, blocks).view(part.dtype) for name, part in weight.grids().items()
     }
+    if (outer := weight.outer_scales) is not None:
+        grids["outer_scales"] = outer.index_select(0, rows) if weight.outer_axis == -2 else outer
     codes = _codes_of(weight, rows)
     chosen = QuantTensor(codes, **grids, element=weight.element, block=(1, block_columns), shape=(len(rows), columns))
     return chosen.dequantize(dtype).view(*ids.shape, columns)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -81,12 +82,13 @@ class Form:
         """Whether these codes are shuffled for another type of device than the one that they have been moved to."""
         return self.shuffle is not None and codes.device.type not in ("meta", self.device_type)
 
-    def weight_on(self, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None) -> QuantTensor:
+    def weight_on(self, codes: torch.Tensor, scales: torch.Tensor, zeros: Any, outer_scales: Any) -> QuantTensor:
         """Nothing is checked, and a compiler can trace it. uint8 scales stay bytes, which our ops take for e8m0."""
         return QuantTensor.from_fields(
             data=codes,
             scales=scales,
             zeros=zeros,
+            outer_scales=outer_scales,
             element=self.element,
             block=self.block,
             shape=torch.Size(self.shape),
@@ -94,12 +96,14 @@ class Form:
             packed_axis=self.packed_axis,
         )
 
-    def checked_weight_on(self, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None) -> QuantTensor:
+    def checked_weight_on(
+        self, codes: torch.Tensor, scales: torch.Tensor, zeros: Any, outer_scales: Any
+    ) -> QuantTensor:
         check_tensor("scales", scales, (*SCALE_DTYPES, torch.uint8))
-        check_memory(codes, scales, zeros)
+        check_memory(codes, scales, zeros, outer_scales)
         if self.shuffle and not codes.is_contiguous():
             raise ValueError(f"preshuffled codes have strides {codes.stride()}; expected contiguous ones")
-        weight = self.weight_on(codes, from_bytes(scales), zeros)
+        weight = self.weight_on(codes, from_bytes(scales), zeros, outer_scales)
         weight.check_parts()
         return weight
 

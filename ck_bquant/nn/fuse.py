@@ -244,7 +244,7 @@ class _Operands:
 
     def __init__(self, layer: QuantLinear) -> None:
         buffers = layer._buffers
-        held = layer._present_bias(), buffers["codes"], buffers["scales"], buffers["zeros"]
+        held = layer._present_bias(), buffers["codes"], buffers["scales"], buffers["zeros"], buffers["outer_scales"]
         self.tensors = (*held, buffers["input_scale"], buffers["input_order"])
         self.facts: list[object] = [layer.a_quant]
         if not is_tracing():  # where a write is a node of the graph

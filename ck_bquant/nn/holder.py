@@ -30,12 +30,14 @@ class _Checked:
     codes: torch.Tensor
     scales: torch.Tensor
     zeros: torch.Tensor | None
+    outer_scales: torch.Tensor | None
     codes_address: int
     codes_strides: tuple[int, ...]
     scales_address: int
     scales_strides: tuple[int, ...]
     scales_dtype: torch.dtype
     zeros_place: tuple[object, ...] | None
+    outer_place: tuple[object, ...] | None
     storages: list[torch.UntypedStorage]
     """Kept, so that other memory has another address."""
 
@@ -66,33 +68,45 @@ class WeightHolder(torch.nn.Module):
             self._hold(name, weight)
 
     def _hold(self, name: str, weight: QuantTensor, *, as_it_is: bool = False) -> None:
-        weight = weight if as_it_is else weight.preshuffle()
+        # With an outer scale for each output, a layer's state dict keeps its shapes when it is joined to others.
+        weight = weight if as_it_is else weight.preshuffle().with_outer_scales_along(-2)
         form = Form.of(weight)
         if form.is_ambiguous:
             weight = weight.plain()
             form = Form.of(weight)
         codes = weight.data if weight.data.dtype == torch.uint8 else weight.data.view(torch.uint8)
-        parts = codes, as_bytes(weight.scales), weight.zeros, form.format_tensor(weight.device)
+        parts = codes, as_bytes(weight.scales), weight.zeros, weight.outer_scales, form.format_tensor(weight.device)
         self._buffers.update(zip(_keys(name), parts, strict=True))
+        self._put_absent_buffers_last()
         self._forms[name] = form
         self._checked.pop(name, None)
         if not is_tracing():
             self._checked[name] = self._as_checked(name, weight)
+
+    def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        self._put_absent_buffers_last()
+
+    def _put_absent_buffers_last(self) -> None:
+        """torch.export counts them when it looks for the others among a graph's inputs."""
+        for key in [key for key, buffer in self._buffers.items() if buffer is None]:
+            self._buffers[key] = self._buffers.pop(key)
 
     def _replace_weight(self, name: str, weight: QuantTensor) -> None:
         """Layers that shared the old weight share the new one, if they are given equal ones."""
         self._hold(name, successor_of(self._buffers[name + "codes"], weight.preshuffle()))
 
     def _as_checked(self, name: str, weight: QuantTensor) -> _Checked:
-        codes, scales, zeros, _ = self._buffers_of(name)
+        codes, scales, zeros, outer, _ = self._buffers_of(name)
         storages = [part.untyped_storage() for part in weight.parts().values()]
         places = codes.data_ptr(), codes.stride(), scales.data_ptr(), scales.stride(), scales.dtype
         zeros_place = None if zeros is None else (zeros.data_ptr(), zeros.stride())
-        return _Checked(weight, weight.description, _keys(name), codes, scales, zeros, *places, zeros_place, storages)
+        outer_place = None if outer is None else (outer.data_ptr(), outer.stride(), outer.dtype)
+        parts = codes, scales, zeros, outer
+        return _Checked(weight, weight.description, _keys(name), *parts, *places, zeros_place, outer_place, storages)
 
-    def _buffers_of(self, name: str) -> tuple[Any, Any, Any, Any]:
-        codes, scales, zeros, text = (self._buffers[key] for key in _keys(name))
-        return codes, scales, zeros, text
+    def _buffers_of(self, name: str) -> list[Any]:
+        return [self._buffers[key] for key in _keys(name)]
 
     def _weight(self, name: str) -> QuantTensor:
         return _with_e8m0(self._traced_weight(name)) if is_tracing() else self._current(name).weight
@@ -104,31 +118,33 @@ class WeightHolder(torch.nn.Module):
     def _current(self, name: str) -> _Checked:
         """Every eager call comes here, so the usual way through is only lookups and comparisons."""
         if (checked := self._checked.get(name)) is not None:
-            buffers, (codes_key, scales_key, zeros_key, _) = self._buffers, checked.keys
+            buffers, (codes_key, scales_key, zeros_key, outer_key, _) = self._buffers, checked.keys
             if (
                 (codes := buffers[codes_key]) is checked.codes
                 and (scales := buffers[scales_key]) is checked.scales
                 and (zeros := buffers[zeros_key]) is checked.zeros
+                and (outer := buffers[outer_key]) is checked.outer_scales
                 and codes.data_ptr() == checked.codes_address
                 and codes.stride() == checked.codes_strides
                 and scales.data_ptr() == checked.scales_address
                 and scales.stride() == checked.scales_strides
                 and scales.dtype is checked.scales_dtype
                 and (zeros is None or (zeros.data_ptr(), zeros.stride()) == checked.zeros_place)
+                and (outer is None or (outer.data_ptr(), outer.stride(), outer.dtype) == checked.outer_place)
             ):
                 return checked
         return self._check_buffers(name)
 
     def _check_buffers(self, name: str) -> _Checked:
         """Others' tensors are used as they are, and never replaced: functional_call would hand the new ones back."""
-        given, scales, zeros, text = self._buffers_of(name)
+        given, *others, text = self._buffers_of(name)
         check_tensor(name + "codes", given, (getattr(given, "dtype", torch.uint8),))
         if is_distributed(given):
             raise TypeError(f"{name}codes is a DTensor; expected a layer that ck_bquant.parallel's styles have sharded")
         codes = buffer_behind(given)
         form = self._forms[name].fitted_to(codes)
         self._check_format(name, text)
-        weight = form.checked_weight_on(codes, scales, zeros)
+        weight = form.checked_weight_on(codes, *others)
         if form.is_misplaced(codes):  # FSDP and accelerate move each buffer by itself
             self._hold(name, weight.plain())
             return self._checked[name]
@@ -144,12 +160,12 @@ class WeightHolder(torch.nn.Module):
 
     def _traced_weight(self, name: str) -> QuantTensor:
         """On the buffers themselves, so that a compiler finds them there. e8m0 scales are bytes."""
-        codes, scales, zeros, text = self._buffers_of(name)
+        codes, *others, text = self._buffers_of(name)
         codes = buffer_behind(codes)
         form = self._forms[name].fitted_to(codes)
         if text.shape[0] != len(form.format):
             raise ValueError(f"{name}format is not this layer's; expected {form.format!r}")
-        weight = form.weight_on(codes, scales, zeros)
+        weight = form.weight_on(codes, *others)
         return weight.plain() if form.is_misplaced(codes) else weight
 
     def _codes(self, name: str) -> torch.Tensor:
@@ -168,7 +184,7 @@ class WeightHolder(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_forms" in vars(self) and name in self._weight_keys():
-            if value is not None or not name.endswith("zeros"):
+            if value is not None or not name.endswith(state.OPTIONAL_KEYS):
                 check_tensor(name, value, (getattr(value, "dtype", torch.uint8),))
             self._buffers[name] = buffer_behind(value)  # a Parameter too, as nothing trains it
             self._forget()
@@ -249,10 +265,10 @@ class WeightHolder(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, form in self._forms.items():
-            codes, scales, zeros, text = self._buffers_of(name)
+            *parts, text = self._buffers_of(name)
             if not is_tracing():
                 self._check_format(name, text)
-            stored = state.to_state(form, codes, scales, zeros)
+            stored = state.to_state(form, *parts)
             destination.update({prefix + name + key: part for key, part in stored.items()})
         hidden = self._non_persistent_buffers_set
         for key, tensor in (*self._parameters.items(), *self._own_buffers().items()):
@@ -274,16 +290,16 @@ class WeightHolder(torch.nn.Module):
         others, assign = dict(state_dict), local_metadata.get("assign_to_params_buffers", False)
         loaded = {}
         for name, form in self._forms.items():
-            start, has_zeros = prefix + name, self._buffers[name + "zeros"] is not None
+            start, parts = prefix + name, [key for key in state.KEYS if self._buffers[name + key] is not None]
             stored = {key: others.pop(start + key) for key in state.KEYS if start + key in others}
-            missing = [start + key for key in state.required_keys(has_zeros=has_zeros) if key not in stored]
+            missing = [start + key for key in state.required_keys(parts) if key not in stored]
             missing_keys.extend(missing)
             try:
                 if stored and missing:  # a part of a weight is wrong even with strict=False
                     raise ValueError(f"the state dict lacks {', '.join(missing)}; expected all of the weight or none")
                 self._check_stored(state_dict, prefix)
                 if stored:
-                    loaded[name] = state.read_as(stored, form, has_zeros)
+                    loaded[name] = state.read_as(stored, form, parts)
                     if not assign:
                         state.check_overwrite(self._weight(name), loaded[name])
             except (TypeError, ValueError) as error:

@@ -39,7 +39,8 @@ class QuantLinear(MatrixHolder, torch.nn.Linear):
         qweight: The [out_features, in_features] weight. One that is already preshuffled is not copied.
         bias: [out_features]. A Parameter is shared; any other tensor becomes a frozen Parameter.
         a_quant: Quantizes each input on the way in.
-        input_scale: One value that `a_quant` uses for every block, in place of scales chosen from the input.
+        input_scale: One value that `a_quant` uses for every block, in place of scales chosen from the input. If
+            `a_quant` has an outer scale, it is that one.
         input_order: A permutation: column k of `qweight` multiplies column `input_order[k]` of the input.
         dtype: The dtype that `.weight` reports and `warm` prepares for. It follows `.to()` and `.half()`.
             Defaults to that of the bias, else bf16. The output always has the input's dtype.
@@ -139,7 +140,7 @@ class QuantLinear(MatrixHolder, torch.nn.Linear):
             if product is not None:
                 return product
         rows = as_rows(x)
-        quantized = quantize(rows, self.a_quant, scales=scale.expand(grid_shape(rows.shape, self.a_quant.block)))
+        quantized = quantize(rows, self.a_quant, scales=scale.expand(grid_shape(rows.shape, self.a_quant.static_block)))
         return product_of_quantized(x, quantized, weight, bias, out_dtype)
 
     def _check_input(self, x: torch.Tensor) -> None:

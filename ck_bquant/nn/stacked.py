@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ck_bquant.base.modes import is_tracing, refuse_derivatives
+from ck_bquant.formats.descriptions import PARTS
 from ck_bquant.ops.eager import gradients
 from ck_bquant.ops.gemm import gemm, linear
 from ck_bquant.ops.tracing.arguments import flat_operand, operand_from, optional_scheme_text, scheme_from
@@ -35,12 +36,12 @@ def traced_linear(
     """
     refuse_derivatives(x, bias)
     flat = [flat_operand("weight", weight) for weight in weights]
-    data, scales, zeros, _, forms = ([each[at] for each in flat] for at in range(5))
-    if any(form != forms[0] for form in forms) or any((each is None) != (zeros[0] is None) for each in zeros):
+    *parts, _, forms = ([each[at] for each in flat] for at in range(len(flat[0])))
+    parts = [[each for each in part if each is not None] for part in parts]
+    if any(form != forms[0] for form in forms) or any(0 < len(part) < len(weights) for part in parts):
         return None
     rows, columns = [weight.shape[0] for weight in weights], weights[0].shape[1]
-    zeros = [each for each in zeros if each is not None]
-    return _linears(x, data, scales, zeros, rows, columns, forms[0], bias, optional_scheme_text(a_quant))  # type: ignore[no-any-return]
+    return _linears(x, *parts, rows, columns, forms[0], bias, optional_scheme_text(a_quant))  # type: ignore[no-any-return]
 
 
 def with_gradient(output: torch.Tensor, x: torch.Tensor, weight: QuantTensor, bias: Any) -> torch.Tensor:
@@ -75,28 +76,26 @@ def _span(parts: Sequence[torch.Tensor]) -> torch.Tensor | None:
     return first.as_strided((rows, *first.shape[1:]), strides)
 
 
-def _real(
-    x: Any, data: Any, scales: Any, zeros: Any, rows: list[int], columns: int, form: str, bias: Any, a_quant: Any
-) -> Any:
+def _real(x: Any, *arguments: Any) -> Any:
+    *parts, rows, columns, form, bias, a_quant = arguments
     options: dict[str, Any] = {"a_quant": scheme_from(a_quant), "out_dtype": x.dtype}
-    spans = [_span(parts) for parts in (data, scales, zeros) if parts]
-    if all(span is not None for span in spans):
-        weight = operand_from(spans[0], spans[1], spans[2] if zeros else None, (sum(rows), columns), form)
-        return linear(x, weight, bias, **options)
+    spans: list[Any] = [_span(part) if part else None for part in parts]
+    if all(span is not None or not part for span, part in zip(spans, parts, strict=True)):
+        data, scales, zeros, outer = spans
+        return linear(x, operand_from(data, scales, zeros, outer, (sum(rows), columns), form), bias, **options)
     biases = [None] * len(rows) if bias is None else bias.split(rows)
-    weights = (
-        operand_from(data[at], scales[at], zeros[at] if zeros else None, (n, columns), form)
-        for at, n in enumerate(rows)
-    )
+    flat: Any = ([*(part[at] if part else None for part in parts), (n, columns), form] for at, n in enumerate(rows))
+    weights = (operand_from(*each) for each in flat)
     return torch.cat([linear(x, weight, own, **options) for weight, own in zip(weights, biases, strict=True)], -1)
 
 
-def _fake(x: torch.Tensor, data: Any, scales: Any, zeros: Any, rows: list[int], *others: Any) -> torch.Tensor:
+def _fake(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    rows = arguments[len(PARTS)]
     return x.new_empty((*x.shape[:-1], sum(rows)))
 
 
 _linears = define(
-    "linears(Tensor x, Tensor[] data, Tensor[] scales, Tensor[] zeros, SymInt[] rows, SymInt columns, str form, "
+    f"linears(Tensor x, {', '.join(f'Tensor[] {part}' for part in PARTS)}, SymInt[] rows, SymInt columns, str form, "
     "Tensor? bias, str? a_quant) -> Tensor",
     _real,
     _fake,

@@ -25,7 +25,7 @@ def successor_of(old_codes: torch.Tensor | None, new: QuantTensor) -> QuantTenso
 
 
 def _is_equal(one: QuantTensor, other: QuantTensor) -> bool:
-    kinds = [(Form.of(each), each.device, each.scales.dtype, each.zeros is None) for each in (one, other)]
+    kinds = [(Form.of(each), each.device, each.scales.dtype, tuple(each.parts())) for each in (one, other)]
     if kinds[0] != kinds[1]:
         return False
     pairs = zip(one.parts().values(), other.parts().values(), strict=True)

@@ -86,7 +86,9 @@ def _problem_of(layer: QuantLinear, row: torch.Tensor, weight: QuantTensor, bias
     if layer.input_scale is None or layer.a_quant is None:
         return describe(row, weight.mT, bias=bias, a_quant=layer.a_quant, out_dtype=dtype)
     # This compiles the quantizer, whose kernel is the same for any number of rows.
-    codes = quantize(row, layer.a_quant, scales=layer.input_scale.expand(grid_shape(row.shape, layer.a_quant.block)))
+    codes = quantize(
+        row, layer.a_quant, scales=layer.input_scale.expand(grid_shape(row.shape, layer.a_quant.static_block))
+    )
     return describe(codes, weight.mT, bias=bias, out_dtype=dtype or row.dtype)
 
 

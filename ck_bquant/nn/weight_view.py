@@ -141,7 +141,8 @@ def _rescale(view: WeightView, number: object, power: int) -> bool:
     """A power of two changes only the scales. False if they would lose more than a dense weight does."""
     if view.is_part or not isinstance(number, int | float) or math.frexp(number)[0] != 0.5:
         return False
-    scales, limits = view.source.scales, torch.finfo(view.dtype)
+    source, limits = view.source, torch.finfo(view.dtype)
+    scales = source.scales if source.outer_scales is None else source.outer_scales
     exact = scales.detach().double() * float(number) ** power
     rounded = exact.to(scales.dtype)
     if not scales.is_meta and not ((rounded.double() - exact).abs() <= limits.smallest_normal * limits.eps).all():

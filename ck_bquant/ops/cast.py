@@ -71,7 +71,8 @@ def _in_flavour(x: QuantTensor, element: str) -> QuantTensor:
     codes, scales = x.codes().view(DTYPE_NAMED[x.element]), x.scales.detach()
     if element == "e4m3fnuz":
         codes, scales = _halved_under_doubled_scales(codes, scales, x.block)
-    result = QuantTensor(cast(codes, element, saturate=False), scales, element=element, block=x.block)
+    codes = cast(codes, element, saturate=False)
+    result = QuantTensor(codes, scales, element=element, block=x.block, outer_scales=x.outer_scales)
     return result.preshuffle() if x.shuffle else result
 
 

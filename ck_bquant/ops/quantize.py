@@ -25,7 +25,8 @@ def quantize(
     Args:
         x: A matrix or a stack of matrices in bf16, fp16 or fp32, with any strides.
         scheme: A Scheme, or a name such as "int4_g128".
-        scales: One for each block, to use in place of scales chosen from `x`. They keep their dtype.
+        scales: One for each block, to use in place of scales chosen from `x`. They keep their dtype. Under a
+            scheme with an outer scale they are the outer ones, for each matrix or each row.
         offsets: The end row of each group of a matrix, as int32 on its device. No block spans two groups: the result
             has each group padded with zero rows to whole blocks (see `padded_offsets`), and zeros after the last.
         config: Overrides how a GPU kernel divides the work.

@@ -1,6 +1,7 @@
 """Quantizes a rank's columns of an input to the codes that they have when the whole input is quantized."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,7 +17,7 @@ from ck_bquant.tensor import QuantTensor
 
 def shares_blocks(scheme: Scheme, columns: int, mesh: DeviceMesh) -> bool:
     """Whether any block has columns on two ranks. Every rank gets the same answer."""
-    run, size = ceil_div(columns, mesh.size()), scheme.block[1]
+    run, size = ceil_div(columns, mesh.size()), scheme.static_block[1]
     return run < columns and (size == -1 or run % size != 0)
 
 
@@ -37,12 +38,14 @@ def quantize_part(rows: torch.Tensor, scheme: Scheme, columns: int, mesh: Device
     own = torch.stack((pieces.amax(-1), -pieces.amin(-1)), -1).float()
     known = own.new_full((tokens, ceil_div(columns, size), 2), -torch.inf)
     known = known.scatter_reduce(1, blocks[:, None].expand_as(own), own, "amax")
-    extremes = DTensor.from_local(known, mesh, [Partial("max")]).full_tensor().index_select(1, blocks).to(rows.dtype)
+    reaches = DTensor.from_local(known, mesh, [Partial("max")]).full_tensor().to(rows.dtype)
+    extremes = torch.cat((reaches[..., :1], -reaches[..., 1:]), -1)
 
-    wider = Scheme(
-        scheme.element, (block_rows, width + 2), scheme.scale_dtype, scheme.zero_point, scheme.scale_rounding
-    )
-    quantized = quantize(torch.cat((pieces, extremes[..., :1], -extremes[..., 1:]), -1).flatten(1), wider)
+    outer = None
+    if scheme.outer_scale:
+        outer = quantize(extremes.flatten(1), replace(scheme, block=(block_rows, 2))).outer_scales
+    wider = replace(scheme, block=(block_rows, width + 2))
+    quantized = quantize(torch.cat((pieces, extremes.index_select(1, blocks)), -1).flatten(1), wider, scales=outer)
     codes = quantized.codes().reshape(tokens, count, width + 2)[..., :width].flatten(1)[:, :length]
     block = block_rows, -1 if block_columns == -1 and length else width
     return quantized.with_fields(data=ELEMENTS[scheme.element].pack(codes), block=block, shape=codes.shape)

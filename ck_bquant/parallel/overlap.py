@@ -132,8 +132,8 @@ def _axis_first(
 
 def _row_scheme(name: str, named: Scheme | str | None) -> Scheme | None:
     scheme = optional_scheme(name, named)
-    if scheme and scheme.block[0] != 1:
-        raise ValueError(f"{name} has blocks of {scheme.block}; expected blocks within a row, such as 'fp8_g128'")
+    if scheme and (block := scheme.static_block)[0] != 1:
+        raise ValueError(f"{name} has blocks of {block}; expected blocks within a row, such as 'fp8_g128'")
     return scheme
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ck_bquant.formats import Element
-from ck_bquant.formats.descriptions import Array, Quantized
-from ck_bquant.formats.packing import Shuffle, aligned_rows, grid_shape
+from ck_bquant.formats.descriptions import Array, Quantized, Strided
+from ck_bquant.formats.packing import Shuffle, aligned_rows
 from ck_bquant.plan.experts import Experts
 from ck_bquant.plan.launches import Buffer, Explanation, KernelLaunch, Plan
 from ck_bquant.plan.operands import GEMM_INPUTS, GemmOperands, MoeOperands
@@ -24,6 +24,7 @@ from ck_bquant.tensor import QuantTensor
 from ck_bquant.tensor_ops.encoding import dequantize_in_torch, quantize_in_torch
 from ck_bquant.tensor_ops.groups import group_of_each_row, pad_groups, padded_rows
 from ck_bquant.tensor_ops.norms import rms_norm_in_torch
+from ck_bquant.tensor_ops.outer_scales import folded
 from ck_bquant.tensor_ops.routing import local_ids, scales_of_rows, sorted_rows, weighted_sums
 
 Build = Callable[[Plan], Buffer[Any] | Sequence[Buffer[Any]]]
@@ -112,7 +113,7 @@ class Backend:
         scales: Buffer[Array] | None = None,
         offsets: Buffer[Array] | None = None,
     ) -> Buffer[Quantized]:
-        """`scales` are one value or the grid. A `config` of None is for a quantizer that a GEMM waits for."""
+        """`scales` are one value, or as `quantize` takes them. A `config` of None is for a quantizer before a GEMM."""
         shape, dtype, height = x.holds.shape, x.holds.dtype, scheme.block[0]
         if offsets:
             padded = Array.row_major((padded_rows(shape[0], offsets.holds.shape[0], height), shape[1]), dtype)
@@ -120,11 +121,14 @@ class Backend:
             return self.quantize(plan, x, scheme, config, scales)
 
         def quantize(x: torch.Tensor, scales: torch.Tensor | None) -> QuantTensor:
-            grid = None if scales is None else scales.expand(grid_shape(shape, scheme.block))
+            grid = None if scales is None else scales.expand(given)
             return quantize_in_torch(_viewed(x, shape), scheme, grid)
 
         made = described_result(scheme, shape, dtype, self.device)
-        if scales:
+        given = scheme.given_shape(shape, scales.holds.shape if scales else ())
+        if scheme.outer_scale and given[-2] != 1:
+            made = replace(made, outer_scales=Strided.row_major(given, torch.float32), outer_axis=-2).interned()
+        elif scales and not scheme.outer_scale:
             made = replace(made, scales=replace(made.scales, dtype=scales.holds.dtype)).interned()
         return plan.compute("codes", made, quantize, x, scales)
 
@@ -245,6 +249,8 @@ class Backend:
                 out = output_of(plan, outer, operands)
                 plan.call(lambda sums, out: out.copy_(function(sums).view(out.shape)), sums, out)
                 return out
+            case Kind.fold_b:
+                operands = replace(operands, b=plan.compute("folded b", step.inner.b, folded, operands.b))
             case Kind.quantize_a:
                 assert outer.a_quant
                 a = self.quantize(plan, a, outer.a_quant)

@@ -30,7 +30,7 @@ class Experts:
     down_bias: Strided | None
     activation: Activation
     a_quant: Scheme | None
-    """With input scales, it has a block for each row."""
+    """With input scales, it has a block or an outer scale for each row."""
     expert_map: Array | None
     input_scales: tuple[Array, Array] | None
     weights_on_input: bool
@@ -137,7 +137,7 @@ def scheme_for_given_scales(a_quant: Scheme | None) -> Scheme:
     """Each row has its expert's scale, whatever the block of `a_quant`."""
     if a_quant is None or a_quant.zero_point:
         raise ValueError(f"input scales were given with a_quant={a_quant}; expected a scheme without a zero point")
-    return Scheme(a_quant.element, (1, -1), torch.float32)
+    return a_quant if a_quant.outer_scale else Scheme(a_quant.element, (1, -1), torch.float32)
 
 
 def _described_scale(name: str, scale: Any, weight: Quantized) -> Array:

@@ -25,7 +25,7 @@ class Key(NamedTuple):
 def key_of(problem: Problem, device: str) -> Key:
     a, b, a_dtype = problem.a, problem.b, problem.a_data.dtype
     if isinstance(a, Quantized):
-        a_words = [_scheme_word(Scheme(a.element.name, a.block, a.scales.dtype))]
+        a_words = [_scheme_word(Scheme(a.element.name, a.block, a.scales.dtype)) + "/outer" * bool(a.outer_scales)]
     else:
         a_words = [SCALE_DTYPES[a_dtype], _scheme_word(problem.a_quant)]
     out_words = [problem.activation.kind if problem.activation else "", SCALE_DTYPES[problem.out.dtype]]
@@ -45,7 +45,7 @@ def _scheme_word(scheme: Scheme | None) -> str:
     if scheme is None:
         return ""
     scales = f"/{SCALE_DTYPES[scheme.scale_dtype]}" if scheme.scale_dtype else ""
-    return f"{scheme.element}/{_block_word(scheme.block)}{scales}"
+    return f"{scheme.element}/{_block_word(scheme.block)}{scales}{'/outer' * scheme.outer_scale}"
 
 
 def _block_word(block: tuple[int, int]) -> str:

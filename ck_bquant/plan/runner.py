@@ -143,4 +143,5 @@ def _allocating(name: str, allocation: Allocation, layout: _Layout, device: torc
 
         return _Line(with_scales, layout.tensors[lender], targets)
     assert holds.zeros is None, "no kernel writes zeros"
+    assert holds.outer_scales is None, "no kernel writes outer scales"
     return _Line(lambda: QuantTensor.described_by(holds, new_data(), new_scales()), targets=targets)

@@ -12,6 +12,7 @@ from ck_bquant.formats.descriptions import Quantized, Strided
 from ck_bquant.formats.packing import aligned_pitch
 from ck_bquant.plan.problem import Problem
 from ck_bquant.scheme import described_result
+from ck_bquant.tensor_ops.outer_scales import described_folded
 
 _ACTIVATION_PASSES = 4
 """Over the sums, about, in torch's kernels for a gate, a product and a copy."""
@@ -23,6 +24,7 @@ class Kind(Enum):
     quantize_a = auto()
     widen_a = auto()
     align_a = auto()
+    fold_b = auto()
     own = auto()
     """The pipeline launches whatever it takes."""
 
@@ -70,6 +72,14 @@ class Chain:
         inner = replace(chain.problem, activation=None, out=Strided(dtype, (self.problem.n, 1)))
         return chain._after(Kind.activate, f"{activation.name} runs afterwards", inner, _ACTIVATION_PASSES)
 
+    def without_outer_scales_along_k(self) -> Chain:
+        """An epilogue applies only those that are the same for all of a sum."""
+        p = self.problem
+        if p.b.outer_axis != -2:
+            return self
+        b, words = described_folded(p.b), "B's outer scales are first multiplied into its scales"
+        return self.then(Kind.fold_b, replace(p, b=b), words, 0, fixed_bytes=4 * b.parts["scales"].span_bytes)
+
     def with_quantized_a(self) -> Chain:
         p = self.problem
         if not (scheme := p.a_quant):
@@ -83,7 +93,10 @@ class Chain:
             return self
         # bf16 holds any code times a power of two. Kernels may then round B to bf16, which a bf16 result allows.
         is_exact = (scheme.scale_dtype if scheme else p.a.scales.dtype) == E8M0  # type: ignore[union-attr]
+        is_exact &= not (isinstance(p.a, Quantized) and p.a.outer_scales)
         fits_bf16 = is_exact and (p.out.dtype == torch.bfloat16 or p.b.scales.dtype == E8M0)
+        # If B's values are exact there, A may take the rounding in their place.
+        fits_bf16 |= p.out.dtype == torch.bfloat16 and p.b.element.scales_exactly(p.b.scales.dtype)
         dtype = torch.bfloat16 if fits_bf16 else torch.float32
         words = f"A is first {'quantized and ' if scheme else ''}widened to {dtype}"
         return self._before(Kind.widen_a, words, replace(p, a=Strided(dtype, (p.k, 1)), a_quant=None))

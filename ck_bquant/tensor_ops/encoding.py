@@ -10,7 +10,7 @@ from ck_bquant.formats import ELEMENTS
 from ck_bquant.formats.packing import grid_shape, spread_grid
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
-from ck_bquant.tensor_ops.scaling import block_ranges, choose_scales, choose_zeros, poisoned
+from ck_bquant.tensor_ops.scaling import block_ranges, choose_outer_scales, choose_scales, choose_zeros, poisoned
 
 # Values encoded at a time, which bounds the fp32 temporaries. A CPU wants them in cache, a GPU wants few launches.
 _CPU_CHUNK = 1 << 19
@@ -22,18 +22,23 @@ def quantize_in_torch(x: torch.Tensor, scheme: Scheme, scales: torch.Tensor | No
     element = ELEMENTS[scheme.element]
     x = x.detach()
     block = _sizes(scheme.block, x.shape)
-    marks_nan = scales is not None and element.has_nan
     below, above = _ranges(x, scheme)
+    outer = None
+    if scheme.outer_scale:
+        outer = choose_outer_scales(below, above, scheme) if scales is None else scales.detach().float()
+        outer, scales = outer.clone(memory_format=torch.contiguous_format), None
+    marks_nan = scales is not None and element.has_nan
     if scales is None:
-        scales = choose_scales(below, above, scheme, scheme.scale_dtype or x.dtype).contiguous()
+        scales = choose_scales(below, above, scheme, scheme.scale_dtype or x.dtype, outer).contiguous()
     else:
         scales = scales_to_keep(x, scheme, scales)
-    zeros = choose_zeros(below, scales, element).contiguous() if scheme.zero_point else None
+    steps = scales if outer is None else scales.float() * outer
+    zeros = choose_zeros(below, steps, element).contiguous() if scheme.zero_point else None
     del below, above
 
     data = x.new_empty(element.packed_shape(x.shape), dtype=torch.uint8)
     for chunk in _chunks(x) if _has_values(x) else ():
-        divisor = _grid_over(chunk, scales, x.shape, block)
+        divisor = _grid_over(chunk, steps, x.shape, block)
         # A given scale of 0 makes every code stand for 0.
         scaled = x[chunk] / divisor.masked_fill(divisor == 0, math.inf)
         scaled.nan_to_num_(0)
@@ -42,7 +47,9 @@ def quantize_in_torch(x: torch.Tensor, scheme: Scheme, scales: torch.Tensor | No
         zero = None if zeros is None else _grid_over(chunk, zeros, x.shape, block)
         data[chunk] = element.pack(element.encode(scaled, zero))
     data = data.view(element.stored_dtype)
-    return QuantTensor(data, scales, element=scheme.element, block=scheme.block, shape=x.shape, zeros=zeros)
+    return QuantTensor(
+        data, scales, element=scheme.element, block=scheme.block, shape=x.shape, zeros=zeros, outer_scales=outer
+    )
 
 
 def dequantize_in_torch(x: QuantTensor, dtype: torch.dtype) -> torch.Tensor:
@@ -51,7 +58,8 @@ def dequantize_in_torch(x: QuantTensor, dtype: torch.dtype) -> torch.Tensor:
         values = ELEMENTS[x.element].decode(x.codes(), exact)
     else:
         values = x.codes().to(exact).sub_(spread_grid(x.zeros, x.shape, x.block))
-    return values.mul_(spread_grid(x.scales.detach().to(exact), x.shape, x.block)).to(dtype)
+    values.mul_(spread_grid(x.scales.detach().to(exact), x.shape, x.block))
+    return (values if x.outer_scales is None else values.mul_(x.outer_scales.detach())).to(dtype)
 
 
 def scales_to_keep(x: torch.Tensor, scheme: Scheme, given: torch.Tensor) -> torch.Tensor:

@@ -41,4 +41,5 @@ def with_orders(matrix: QuantTensor, codes_order: str, grid_order: str) -> Quant
         block=matrix.block,
         shape=matrix.shape,
         zeros=None if matrix.zeros is None else ordered(matrix.zeros, grid_order),
+        outer_scales=matrix.outer_scales,
     )

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from ck_bquant.formats import ELEMENTS
+from ck_bquant.formats.descriptions import outer_shape
 from ck_bquant.formats.packing import aligned_rows
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tensor_ops.outer_scales import folded
 
 
 def indexed(tensor: QuantTensor, index: object) -> QuantTensor:
@@ -35,6 +37,8 @@ def cat(tensors: Sequence[QuantTensor], dim: int = 0) -> QuantTensor:
     """The tensors joined along `dim`, as a plain copy with the same values.
 
     They have one element and one device. Blocks shrink until they line up, and scales of several dtypes become fp32.
+    Each keeps its outer scales, unless the result would need them for both rows and columns. Then they are multiplied
+    into fp32 scales, which rounds once.
     """
     _check_alike(tensors)
     first = tensors[0]
@@ -46,7 +50,7 @@ def cat(tensors: Sequence[QuantTensor], dim: int = 0) -> QuantTensor:
     if len({(*each.shape[:axis], *each.shape[axis:][1:]) for each in tensors}) > 1:
         raise ValueError(f"tensors have shapes {_shapes(tensors)}; expected them to differ only along dim {dim}")
 
-    tensors = [each for each in tensors if each.shape[axis]] or [first]
+    tensors = _with_outer_scales_alike([each for each in tensors if each.shape[axis]] or [first], axis)
     block = _common_block(tensors, -2, axis), _common_block(tensors, -1, axis)
     pieces = [with_block(each, block) for each in tensors]
     if any(each.zeros is not None for each in pieces):
@@ -109,6 +113,9 @@ def _taken(tensor: QuantTensor, axis: int, run: range) -> QuantTensor:
     shape = list(tensor.shape)
     shape[axis] = len(run)
     part = _regridded(tensor, axis, run, size)
+    if (outer := tensor.outer_scales) is not None:
+        own = outer.movedim(axis, 0)[which].movedim(0, axis) if tensor.outer_axis == axis else outer
+        part = part.with_fields(outer_scales=own.clone(memory_format=torch.contiguous_format))
     return part.with_fields(data=data.clone(memory_format=torch.contiguous_format), shape=torch.Size(shape))
 
 
@@ -120,8 +127,7 @@ def _regridded(tensor: QuantTensor, axis: int, run: range, size: int) -> QuantTe
     sources = sources.to(tensor.device)
     grids = {
         name: _as_indexable(grid).index_select(axis, sources).contiguous().view(grid.dtype)
-        for name, grid in tensor.parts().items()
-        if name != "data"
+        for name, grid in tensor.grids().items()
     }
     return tensor.with_fields(**grids, block=(size, tensor.block[1]) if axis == -2 else (tensor.block[0], size))
 
@@ -134,6 +140,22 @@ def _common_block(tensors: Sequence[QuantTensor], axis: int, joined_axis: int) -
             return 1  # kernels are quickest with a scale for each output
         sizes += [each.shape[axis] for each in tensors[:-1]]
     return math.gcd(*sizes) or -1
+
+
+def _with_outer_scales_alike(tensors: Sequence[QuantTensor], joined_axis: int) -> Sequence[QuantTensor]:
+    """Such that their outer scales can be joined like their codes. Those that differ across that axis are folded."""
+    if len(tensors) == 1 or all(each.outer_scales is None for each in tensors):
+        return tensors
+    axes = {each.outer_axis for each in tensors} | {None if joined_axis == -3 else joined_axis}
+    if axes >= {-1, -2}:
+        return [folded(each) for each in tensors]
+    axis = next(filter(None, axes), None)
+
+    def spread(tensor: QuantTensor) -> torch.Tensor:
+        one = torch.ones((), dtype=torch.float32, device=tensor.device)
+        return (one if tensor.outer_scales is None else tensor.outer_scales).expand(outer_shape(tensor.shape, axis))
+
+    return [each.with_fields(outer_scales=spread(each)) for each in tensors]
 
 
 def _with_zeros(tensor: QuantTensor) -> QuantTensor:
@@ -164,11 +186,13 @@ def _shapes(tensors: Sequence[QuantTensor]) -> list[tuple[int, ...]]:
 def can_stack_rows(weights: Sequence[QuantTensor]) -> bool:
     """Whether these preshuffled [N, K] weights are quantized alike, and each but the last ends on a boundary."""
     kinds = {
-        (w.element, w.block, w.shape[1], w.shuffle, w.packed_axis, w.scales.dtype, w.zeros is None, w.device)
+        (w.element, w.block, w.shape[1], w.shuffle, w.packed_axis, w.scales.dtype, tuple(w.parts()), w.device)
         for w in weights
     }
     first = weights[0]
     if len(kinds) > 1 or first.packed_axis != -1 or first.block[0] == -1 or first.device.type == "meta":
+        return False
+    if any(w.outer_scales is not None and w.outer_scales.shape != (w.shape[0], 1) for w in weights):
         return False
     return all(w.shape[0] % w.block[0] == 0 and not _has_padding_rows(w) for w in weights[:-1])
 

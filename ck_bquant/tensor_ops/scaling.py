@@ -26,28 +26,29 @@ def block_ranges(x: torch.Tensor, block: tuple[int, int]) -> tuple[torch.Tensor,
     return low.double().neg_().clamp_min_(0), high.double().clamp_min_(0)
 
 
-def choose_scales(below: torch.Tensor, above: torch.Tensor, scheme: Scheme, dtype: torch.dtype) -> torch.Tensor:
-    """The smallest scales in `dtype` whose codes cover each range; NaN for a range that is not finite."""
-    element = ELEMENTS[scheme.element]
-    flipped = None
-    if scheme.zero_point:
-        span, limit = below + above, float(element.top_code)
-    elif element.default_zero is not None and scheme.scale_rounding != "floor":
-        if dtype != E8M0:
-            # Codes reach -8 but only +7. A negative scale gives the longer side to the larger values.
-            flipped = above > below
-            below, above = torch.maximum(below, above), torch.minimum(below, above)
-        # max(below / 8, above / 7), over a common denominator so that it stays exact.
-        span = torch.maximum(below * element.largest, above * element.default_zero)
-        limit = element.largest * element.default_zero
-    else:
-        span, limit = torch.maximum(below, above), element.largest
+def choose_outer_scales(below: torch.Tensor, above: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """For each matrix, the one under which its widest finite block takes the largest scale."""
+    assert scheme.scale_dtype is not None
+    span, limit, _ = _spans(below, above, scheme, scheme.scale_dtype)
+    spans = torch.nn.functional.pad(span.nan_to_num(0, 0).flatten(-2), (0, 1))  # a matrix may be empty
+    ideal = spans.amax(-1)[..., None, None] / (limit * torch.finfo(scheme.scale_dtype).max)
+    return ideal.masked_fill_(ideal == 0, 1).clamp_(min=torch.finfo(torch.float32).smallest_normal).float()
 
+
+def choose_scales(
+    below: torch.Tensor, above: torch.Tensor, scheme: Scheme, dtype: torch.dtype, outer: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The smallest scales in `dtype` whose codes cover each range; NaN for a range that is not finite.
+
+    Under outer scales they are the nearest ones instead, as NVFP4 has it.
+    """
+    span, limit, flipped = _spans(below, above, scheme, dtype)
     if dtype == E8M0:
         scales = _power_of_two(span, limit, scheme)
     else:
-        ideal = (span / limit).masked_fill_(span == 0, 1).nan_to_num_(1)
-        rounded = _round_up(ideal, dtype)
+        ideal = span / (limit if outer is None else limit * outer.double().abs())
+        ideal.masked_fill_(span == 0, 1).nan_to_num_(1)
+        rounded = _round_up(ideal, dtype) if outer is None else _round_to_nearest(ideal, dtype)
         scales = (rounded if flipped is None else torch.where(flipped, -rounded, rounded)).to(dtype)
     return poisoned(scales, ~span.isfinite())
 
@@ -62,6 +63,24 @@ def poisoned(scales: torch.Tensor, where: torch.Tensor) -> torch.Tensor:
     if scales.dtype == E8M0:
         return scales.view(torch.uint8).masked_fill(where, _E8M0_NAN).view(E8M0)
     return scales.float().masked_fill(where, math.nan).to(scales.dtype)
+
+
+def _spans(
+    below: torch.Tensor, above: torch.Tensor, scheme: Scheme, dtype: torch.dtype
+) -> tuple[torch.Tensor, float, torch.Tensor | None]:
+    """Each block's exact scale as a span over a limit, and where it is negative."""
+    element, flipped = ELEMENTS[scheme.element], None
+    if scheme.zero_point:
+        return below + above, float(element.top_code), None
+    if element.default_zero is None or scheme.scale_rounding == "floor":
+        return torch.maximum(below, above), element.largest, None
+    if dtype != E8M0:
+        # Codes reach -8 but only +7. A negative scale gives the longer side to the larger values.
+        flipped = above > below
+        below, above = torch.maximum(below, above), torch.minimum(below, above)
+    # max(below / 8, above / 7), over a common denominator so that it stays exact.
+    span = torch.maximum(below * element.largest, above * element.default_zero)
+    return span, element.largest * element.default_zero, flipped
 
 
 def _reduce_runs(
@@ -89,6 +108,12 @@ def _power_of_two(span: torch.Tensor, limit: float, scheme: Scheme) -> torch.Ten
         assert bits is not None
         biased += mantissa >= 1 - 2.0 ** -(bits + 2)  # within half of the element's last place of a power of two
     return biased.clamp_(0, _E8M0_NAN - 1).masked_fill_(span == 0, 0).to(torch.uint8).view(E8M0)
+
+
+def _round_to_nearest(ideal: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Among the positive, finite values of `dtype`, as fp32."""
+    limits = torch.finfo(dtype)
+    return ideal.clamp(limits.smallest_normal * limits.eps, limits.max).float().to(dtype).float()
 
 
 def _round_up(ideal: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

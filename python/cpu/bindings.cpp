@@ -36,13 +36,14 @@ struct Kernel {
   Policy policy;
 
   using Address = std::uintptr_t;
-  void run(Address a, Address codes, Address scales, Address zeros, Address bias, Address out, int threads,
-           bool borrows_openmp) const {
+  void run(Address a, Address codes, Address scales, Address zeros, Address outer_scales, Address bias, Address out,
+           int threads, bool borrows_openmp) const {
     Problem problem = planned;
     problem.a.data = reinterpret_cast<u8*>(a);
     problem.b.codes.data = reinterpret_cast<u8*>(codes);
     problem.b.scales.data = reinterpret_cast<u8*>(scales);
     problem.b.zeros.data = reinterpret_cast<u8*>(zeros);
+    problem.b.outer_scales.data = reinterpret_cast<u8*>(outer_scales);
     problem.bias.data = reinterpret_cast<u8*>(bias);
     problem.out.data = reinterpret_cast<u8*>(out);
     instance.run(problem, policy, {threads, borrows_openmp});
@@ -88,6 +89,7 @@ Weight weight(py::handle plan) {
       matrix(plan, "codes"),
       matrix(plan, "scales"),
       matrix(plan, "zeros"),
+      matrix(plan, "outer_scales"),
   };
 }
 

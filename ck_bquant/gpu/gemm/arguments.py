@@ -10,12 +10,13 @@ from ck_bquant.plan.problem import Problem
 
 
 class _GroupStrides(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("b", "scales", "zeros", "bias"))
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("b", "scales", "zeros", "bias", "outer_scales"))
 
 
 class GemmArgs(ctypes.Structure):
     _fields_ = (
         *((name, TensorView) for name in ("a", "a_scales", "b", "scales", "zeros", "bias", "out", "out_scales")),
+        ("outer_scales", TensorView),
         ("group_strides", _GroupStrides),
         *((name, ctypes.c_int32) for name in ("m", "k", "n", "prefetch_k")),
     )
@@ -25,7 +26,7 @@ def gemm_arguments(problem: Problem, operands: GemmOperands, halves: int, prefet
     """The operands are the caller's, even where the problem has them swapped."""
     b, out_quant, out = problem.b, problem.out_quant, operands.out
     assert out is not None
-    stacks = (b.data, b.scales, b.zeros, problem.bias)
+    stacks = (b.data, b.scales, b.zeros, problem.bias, b.outer_scales)
     struct = GemmArgs(
         a=TensorView.of(problem.a_data),
         a_scales=TensorView.of(problem.a.scales if isinstance(problem.a, Quantized) else None),
@@ -35,6 +36,7 @@ def gemm_arguments(problem: Problem, operands: GemmOperands, halves: int, prefet
         bias=TensorView.of_row(problem.bias),
         out=TensorView.of(problem.out),
         out_scales=TensorView(None, ceil_div(problem.out_columns, out_quant.block[1]) if out_quant else 0, 1),
+        outer_scales=TensorView.of_row(b.spread_outer_scales),
         group_strides=_GroupStrides(*(stack.strides[0] if stack and problem.offsets else 0 for stack in stacks)),
         m=problem.m,
         k=problem.k,
@@ -52,4 +54,5 @@ def gemm_arguments(problem: Problem, operands: GemmOperands, halves: int, prefet
         bias=operands.bias.address() if operands.bias else None,
         out=out.address(),
         out_scales=out.address("scales"),
+        outer_scales=second.address("outer_scales"),
     )

@@ -23,8 +23,8 @@ _MOST_BLOCKS = 2**24
 
 class _Args(ctypes.Structure):
     _fields_ = (
-        *((name, TensorView) for name in ("codes", "scales", "zeros", "out")),
-        ("matrix_strides", ctypes.c_int64 * 4),
+        *((name, TensorView) for name in ("codes", "scales", "zeros", "outer_scales", "out")),
+        ("matrix_strides", ctypes.c_int64 * 5),
         *((name, ctypes.c_int32 * 2) for name in ("first", "end")),
         *((name, Divisor) for name in ("tiles_down", "tiles_across")),
     )
@@ -70,7 +70,7 @@ def dequantize_launch(x: Buffer[Quantized], region: tuple[range, range], out: Bu
         threads=_THREADS,
         shared_bytes=_TILE_ROWS * _TILE_COLUMNS * layout.dtype.itemsize,
     )
-    parts, tiles = (q.data, q.scales, q.zeros, layout), _tiles(*map(len, region))
+    parts, tiles = (q.data, q.scales, q.zeros, q.spread_outer_scales, layout), _tiles(*map(len, region))
     struct = _Args(
         *map(TensorView.of, parts),
         tuple(part.strides[0] if part and len(q.shape) == 3 else 0 for part in parts),
@@ -78,9 +78,8 @@ def dequantize_launch(x: Buffer[Quantized], region: tuple[range, range], out: Bu
         tuple(axis.stop for axis in region),
         *map(Divisor.of, tiles),
     )
-    arguments = Packed.of(
-        struct, codes=x.address(), scales=x.address("scales"), zeros=x.address("zeros"), out=out.address()
-    )
+    addresses = {part: x.address(part) for part in ("scales", "zeros", "outer_scales")}
+    arguments = Packed.of(struct, codes=x.address(), out=out.address(), **addresses)
     return Launch.of(instance, math.prod((*q.shape[:-2], *tiles)), arguments)
 
 

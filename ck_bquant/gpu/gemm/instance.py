@@ -79,7 +79,8 @@ def _clamp_member(clamp: Clamp) -> str:
 
 def quantized_type(q: QuantizedType) -> str:
     block = f"Block{{.k = {q.block_k}, .n = {q.block_rows}}}"
-    return f"Quantized<{q.element.name}, {block}, {SCALE_DTYPES[q.scale_dtype]}, {str(q.has_zeros).lower()}>"
+    parts = str(q.has_zeros).lower() + ", true" * q.has_outer_scales
+    return f"Quantized<{q.element.name}, {block}, {SCALE_DTYPES[q.scale_dtype]}, {parts}>"
 
 
 def _label(p: KernelProblem) -> str:

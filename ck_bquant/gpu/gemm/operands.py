@@ -40,13 +40,15 @@ class QuantizedType:
     block_rows: int
     scale_dtype: torch.dtype
     has_zeros: bool
+    has_outer_scales: bool = False
 
     @staticmethod
     def of(operand: Quantized, k_axis: int) -> QuantizedType:
         block_k, block_rows = (max(operand.block[axis], WHOLE_AXIS) for axis in (k_axis, -3 - k_axis))
         if block_k >= operand.shape[k_axis]:
             block_k = WHOLE_AXIS
-        return QuantizedType(operand.element, block_k, block_rows, operand.scales.dtype, operand.zeros is not None)
+        parts = operand.zeros is not None, operand.outer_scales is not None
+        return QuantizedType(operand.element, block_k, block_rows, operand.scales.dtype, *parts)
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,8 @@ def _is_served(experts: Experts, routing: Routing, x: Strided, target: Target) -
     # Under a given scale, only a code can say that a value is not finite.
     if experts.input_scales and experts.a_quant and not ELEMENTS[experts.a_quant.element].has_nan:
         return False
+    if experts.input_scales and experts.a_quant and experts.a_quant.outer_scale:
+        return False
     if not fits_kernels((routing.tokens, routing.top_k, routing.columns)):
         return False
     return routing.dispatch_policy(x, _dispatched_scheme(experts), target.multiprocessors) is not None
@@ -85,7 +87,7 @@ def _is_served(experts: Experts, routing: Routing, x: Strided, target: Target) -
 
 def _sorted_for(plan: Plan, gate_up: Problem, experts: Experts) -> Sorted:
     holds, device = gate_up.shaped_a, experts.device
-    if isinstance(holds, Array) and experts.a_quant and experts.a_quant.block[0] == -1:
+    if isinstance(holds, Array) and experts.a_quant and experts.a_quant.static_block[0] == -1:
         # The kernel leaves unused rows as they were, and a scale for the whole matrix must not see that.
         rows: Buffer[Any] = plan.compute(
             "rows", holds, partial(torch.zeros, holds.shape, dtype=holds.dtype, device=device)

@@ -48,7 +48,7 @@ class QuantKernels:
         offsets: Buffer[Array] | None,
     ) -> Buffer[Quantized] | None:
         if scales:
-            return None if offsets else self._encode(x, scheme, config, scales)
+            return None if offsets or scheme.outer_scale else self._encode(x, scheme, config, scales)
         scheme = _with_scale_dtype(scheme, x)
         if offsets or scheme.block[0] in BLOCK_SIDES:
             results = self._in_bands(x, (scheme,), config or _DEFAULT, offsets)
@@ -109,7 +109,7 @@ class QuantKernels:
     def dequantize(self, x: Buffer[Quantized], dtype: torch.dtype) -> Buffer[Array] | None:
         """The result is contiguous along the axis that the codes are."""
         q, swaps = x.holds, x.holds.packed_axis == -2
-        if not q.element.has_quantize_kernels or q.shuffle or dtype not in ACTIVATION_DTYPES:
+        if not q.element.has_quantize_kernels or q.shuffle or q.outer_scales or dtype not in ACTIVATION_DTYPES:
             return None
         stored = q.transposed if swaps else q
         if stored.data.strides[-1] != 1 or not fits_kernels(stored.shape):

@@ -37,7 +37,9 @@ def with_batch_axis(result: QuantTensor, shape: tuple[int, ...]) -> QuantTensor:
     """A quantized result is one matrix. It takes a [B, S, N] shape where no block spans rows."""
     if len(shape) != 3 or result.block[0] != 1:
         return result
-    return result.map_parts(lambda part: part.unflatten(0, shape[:2])).with_fields(shape=torch.Size(shape))
+    outer = None if result.outer_scales is None else result.outer_scales.repeat(shape[0], 1, 1)
+    stack = result.with_fields(outer_scales=None).map_parts(lambda part: part.unflatten(0, shape[:2]))
+    return stack.with_fields(shape=torch.Size(shape), outer_scales=outer)
 
 
 def call_as_made(arguments: Arguments) -> Call:
@@ -108,7 +110,7 @@ def _flattens(a: Any) -> bool:
     """Whether the blocks and packing of a stack's matrices line up as those of one."""
     if not isinstance(a, QuantTensor):
         return True
-    return not (a.shuffle or a.packed_axis == -2 or a.block[0] == -1 or a.shape[1] % a.block[0])
+    return not (a.shuffle or a.packed_axis == -2 or a.outer_axis == -1 or a.block[0] == -1 or a.shape[1] % a.block[0])
 
 
 def _flattened(a: Any) -> Any:
@@ -120,7 +122,7 @@ def _flattened(a: Any) -> Any:
         return _scaled(a.data.new_empty(shape, dtype=torch.float8_e4m3fn))
     if not _flattens(a):
         return a.dequantize().flatten(0, 1)
-    return a.map_parts(lambda part: part.flatten(0, 1)).with_fields(shape=shape)
+    return a.with_outer_scales_along(-2).map_parts(lambda part: part.flatten(0, 1)).with_fields(shape=shape)
 
 
 def _is_dense(operand: Any) -> bool:

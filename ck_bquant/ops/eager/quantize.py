@@ -8,7 +8,6 @@ import torch
 from ck_bquant.base.checks import check_dtype, check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES, SCALE_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized
-from ck_bquant.formats.packing import grid_shape
 from ck_bquant.ops.backends import backend_for
 from ck_bquant.plan.launches import Buffer
 from ck_bquant.plan.memo import prepared
@@ -40,7 +39,8 @@ def _prepare_quantize(x: Any, scales: Any, offsets: Any, named: Any, config: Any
     scheme, config = as_scheme(named), checked_config(config)
     shape = _result_shape(x, scheme, offsets)
     if scales is not None:
-        check_tensor("scales", scales, SCALE_DTYPES, shape=grid_shape(shape, scheme.block), device=x.device)
+        expected = scheme.given_shape(shape, getattr(scales, "shape", ()))
+        check_tensor("scales", scales, SCALE_DTYPES, shape=expected, device=x.device)
     backend, given = backend_for(x.device), (Buffer.optional("scales", scales), Buffer.optional("offsets", offsets))
     return backend.runner(
         ("x", "scales", "offsets"), lambda plan: backend.quantize(plan, _input(x), scheme, config, *given)

@@ -9,41 +9,54 @@ import torch
 
 from ck_bquant.base.version import VERSION
 from ck_bquant.formats import DTYPE_NAMED, E8M0, ELEMENTS, FLOAT_DTYPES
-from ck_bquant.formats.descriptions import Quantized
+from ck_bquant.formats.descriptions import PARTS, Quantized, outer_shape
 from ck_bquant.formats.packing import grid_shape
 from ck_bquant.ops.backends import backend_for
 from ck_bquant.plan.memo import prepared
 from ck_bquant.scheme import Scheme, as_scheme
 from ck_bquant.tensor import QuantTensor
 
+_OPERAND_LENGTH = len(PARTS) + 2
+"""An operand's arguments: its parts, its shape and its form."""
+
 
 def operand_schema(name: str) -> str:
-    return f"Tensor {name}, Tensor? {name}_scales, Tensor? {name}_zeros, SymInt[] {name}_shape, str {name}_form"
+    optional = "".join(f"Tensor? {name}_{part}, " for part in PARTS[1:])
+    return f"Tensor {name}, {optional}SymInt[] {name}_shape, str {name}_form"
+
+
+def operand_slices(start: int, count: int) -> list[slice]:
+    """Where `count` operands lie among an op's arguments, and then all that follows them."""
+    starts = [start + at * _OPERAND_LENGTH for at in range(count + 1)]
+    return [slice(*ends) for ends in zip(starts, [*starts[1:], None], strict=True)]
 
 
 def flat_operand(name: str, operand: Any) -> tuple[Any, ...]:
     """The arguments that `operand_schema` declares, for a QuantTensor or a dense tensor."""
     if isinstance(operand, torch.Tensor):
-        return operand, None, None, [], ""
+        return operand, None, None, None, [], ""
     if not isinstance(operand, QuantTensor):
         raise TypeError(f"{name} is a {type(operand).__name__}; expected a torch.Tensor or a QuantTensor")
     form = f"{operand.element} {_block_text(operand.block)} {index(operand.packed_axis)} {_order(operand.shuffle)}"
-    return operand.data, operand.scales, operand.zeros, list(operand.shape), form
+    return operand.data, operand.scales, operand.zeros, operand.outer_scales, list(operand.shape), form
 
 
-def operand_from(data: Any, scales: Any, zeros: Any, shape: Sequence[int], form: str, transposed: bool = False) -> Any:
+def operand_from(
+    data: Any, scales: Any, zeros: Any, outer: Any, shape: Sequence[int], form: str, transposed: bool = False
+) -> Any:
     """The inverse of `flat_operand`, or with `transposed` its `.mT`."""
     if scales is None:
         return data.mT if transposed else data
     if scales.dtype == torch.uint8:  # as layers hold e8m0
         scales = scales.view(E8M0)
-    description = prepared(_describe, (data, scales, zeros), (tuple(shape), form, transposed))
+    description = prepared(_describe, (data, scales, zeros, outer), (tuple(shape), form, transposed))
     if transposed:
         data, scales, zeros = data if description.shuffle else data.mT, scales.mT, None if zeros is None else zeros.mT
-    return QuantTensor.described_by(description, data, scales, zeros)
+        outer = None if outer is None else outer.mT
+    return QuantTensor.described_by(description, data, scales, zeros, outer)
 
 
-def unchecked_operand(data: torch.Tensor, scales: Any, zeros: Any, shape: Sequence[int], form: str) -> QuantTensor:
+def unchecked_operand(data: Any, scales: Any, zeros: Any, outer: Any, shape: Sequence[int], form: str) -> QuantTensor:
     """`operand_from` for quantized tensors that may be fake."""
     element, block_text, axis, order = form.split()
     block, shuffle = _block_from(block_text), None
@@ -53,7 +66,8 @@ def unchecked_operand(data: torch.Tensor, scales: Any, zeros: Any, shape: Sequen
         if order != _order(shuffle):
             raise ValueError(f"the codes are in the order {order}; expected {_order(shuffle)}, so export again here")
     layout = {"element": element, "block": block, "shuffle": shuffle, "packed_axis": int(axis)}
-    return QuantTensor.from_fields(data=data, scales=scales, zeros=zeros, shape=torch.Size(shape), **layout)
+    parts = {"data": data, "scales": scales, "zeros": zeros, "outer_scales": outer}
+    return QuantTensor.from_fields(**parts, shape=torch.Size(shape), **layout)
 
 
 def keep_inputs(ctx: Any, inputs: Sequence[Any]) -> None:
@@ -69,7 +83,8 @@ def kept_inputs(ctx: Any) -> list[Any]:
 def scheme_text(scheme: Scheme | str) -> str:
     s = as_scheme(scheme)
     scale_dtype = "input" if s.scale_dtype is None else FLOAT_DTYPES[s.scale_dtype]
-    return f"{s.element} {_block_text(s.block)} {scale_dtype} {'zp' if s.zero_point else 'sym'} {s.scale_rounding}"
+    text = f"{s.element} {_block_text(s.block)} {scale_dtype} {'zp' if s.zero_point else 'sym'} {s.scale_rounding}"
+    return f"{text} outer" if s.outer_scale else text
 
 
 def optional_scheme_text(scheme: Scheme | str | None) -> str | None:
@@ -80,8 +95,8 @@ def optional_scheme_text(scheme: Scheme | str | None) -> str | None:
 def scheme_from(text: str | None) -> Any:
     if text is None:
         return None
-    element, block, scale_dtype, zero_point, rounding = text.split()
-    return Scheme(element, _block_from(block), DTYPE_NAMED.get(scale_dtype), zero_point == "zp", rounding)  # type: ignore[arg-type]
+    element, block, scale_dtype, zero_point, rounding, *outer = text.split()
+    return Scheme(element, _block_from(block), DTYPE_NAMED.get(scale_dtype), zero_point == "zp", rounding, bool(outer))  # type: ignore[arg-type]
 
 
 def flat_result(result: QuantTensor) -> list[torch.Tensor]:
@@ -93,7 +108,8 @@ def empty_result(like: torch.Tensor, shape: Sequence[int], scheme: Scheme, dtype
     element, grid = ELEMENTS[scheme.element], grid_shape(shape, scheme.block)
     data = like.new_empty(element.packed_shape(shape), dtype=element.stored_dtype)
     zeros = [like.new_empty(grid, dtype=torch.uint8)] if scheme.zero_point else []
-    return [data, like.new_empty(grid, dtype=scheme.scale_dtype or dtype), *zeros]
+    outer = [like.new_empty(outer_shape(shape, None), dtype=torch.float32)] if scheme.outer_scale else []
+    return [data, like.new_empty(grid, dtype=scheme.scale_dtype or dtype), *zeros, *outer]
 
 
 def result_from(parts: Sequence[torch.Tensor], columns: int, scheme: Scheme, transposed: bool = False) -> QuantTensor:
@@ -102,6 +118,7 @@ def result_from(parts: Sequence[torch.Tensor], columns: int, scheme: Scheme, tra
         data=parts[0],
         scales=parts[1],
         zeros=parts[2] if scheme.zero_point else None,
+        outer_scales=parts[2 + scheme.zero_point] if scheme.outer_scale else None,
         element=scheme.element,
         block=scheme.block[::-1] if transposed else scheme.block,
         shape=torch.Size((*parts[0].shape[:-1], columns)),
@@ -125,9 +142,8 @@ def _order(shuffle: object) -> str:
     return "plain" if shuffle is None else f"{type(shuffle).__name__}@{VERSION}"
 
 
-def _describe(
-    data: torch.Tensor, scales: torch.Tensor, zeros: Any, shape: tuple[int, ...], form: str, transposed: bool
-) -> Quantized:
-    operand = unchecked_operand(data, scales, zeros, shape, form)
+def _describe(*arguments: Any) -> Quantized:
+    *flat, transposed = arguments
+    operand = unchecked_operand(*flat)
     operand.check_parts()
     return (operand.mT if transposed else operand).description

@@ -18,6 +18,7 @@ from ck_bquant.ops.tracing.arguments import (
     kept_inputs,
     operand_from,
     operand_schema,
+    operand_slices,
     optional_scheme_text,
     result_from,
     scheme_from,
@@ -30,8 +31,8 @@ _ARGUMENTS = (
     f"{operand_schema('a')}, {operand_schema('b')}, bool b_transposed, Tensor? offsets, Tensor? bias, str? a_quant, "
     "str? activation, ScalarType out_dtype, str? config"
 )
-_A, _B, _REST = slice(0, 5), slice(5, 10), slice(10, None)
-_BIAS = 12
+_A, _B, _REST = operand_slices(0, 2)
+_BIAS = _REST.start + 2
 
 
 def run(
@@ -76,15 +77,14 @@ def _columns(b_shape: Any, b_transposed: bool, activation: str | None) -> int:
 
 def _real(*arguments: Any) -> Any:
     b_transposed, offsets, bias, a_quant, activation, out_dtype, config, *out_quant = arguments[_REST]
-    data, scales, zeros, shape, form = arguments[_B]
-    a, b = operand_from(*arguments[_A]), operand_from(data, scales, zeros, shape, form, b_transposed)
+    a, b = operand_from(*arguments[_A]), operand_from(*(*arguments[_B], b_transposed))
     scheme = scheme_from(out_quant[0]) if out_quant else None
     result = eager.run(a, b, offsets, bias, scheme_from(a_quant), activation, scheme, out_dtype, None, config)
     return flat_result(result) if out_quant else result
 
 
 def _fake(*arguments: Any) -> Any:
-    (a, _, _, a_shape, _), (b, _, _, b_shape, _) = arguments[_A], arguments[_B]
+    (a, *_, a_shape, _), (b, *_, b_shape, _) = arguments[_A], arguments[_B]
     b_transposed, _, _, _, activation, out_dtype, _, *out_quant = arguments[_REST]
     shape = (*(a_shape or a.shape)[:-1], _columns(b_shape or b.shape, b_transposed, activation))
     out = a.new_empty(shape, dtype=out_dtype)
@@ -97,7 +97,7 @@ def _fake(*arguments: Any) -> Any:
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    a, _, _, _, _ = inputs[_A]
+    a, *_ = inputs[_A]
     b, b_scales, *_ = inputs[_B]
     _, _, bias, _, activation, _, _ = inputs[_REST]
     ctx.a_dtype, ctx.bias_shape = a.dtype, getattr(bias, "shape", None)

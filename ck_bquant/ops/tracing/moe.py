@@ -13,14 +13,16 @@ from ck_bquant.ops.tracing.arguments import (
     kept_inputs,
     operand_from,
     operand_schema,
+    operand_slices,
     optional_scheme_text,
     scheme_from,
     unchecked_operand,
 )
 from ck_bquant.ops.tracing.library import define
 
-_TENSORS, _GATE_UP, _DOWN = slice(0, 5), slice(5, 10), slice(10, 15)
-_OPTIONS, _MORE_TENSORS = slice(15, 18), slice(18, 21)
+_TENSORS = slice(0, 5)
+_GATE_UP, _DOWN, _ = operand_slices(_TENSORS.stop, 2)
+_OPTIONS, _MORE_TENSORS = slice(_DOWN.stop, _DOWN.stop + 3), slice(_DOWN.stop + 3, None)
 _DEFAULTS = (None,) * (_OPTIONS.stop - 1) + (False, None, None, None)
 
 

@@ -42,7 +42,7 @@ def quantize(x: torch.Tensor, named: Scheme | str, scales: Any, offsets: Any, co
 
 def _keeps_scales(scheme: Scheme, scales: torch.Tensor | None) -> bool:
     """An op may not return its input, and FP8 codes mark NaN themselves, so their given scales stay as they are."""
-    return scales is not None and ELEMENTS[scheme.element].has_nan
+    return scales is not None and ELEMENTS[scheme.element].has_nan and not scheme.outer_scale
 
 
 def _real_quantize(x: torch.Tensor, text: str, scales: Any, offsets: Any, config: str | None) -> Parts:
@@ -53,7 +53,11 @@ def _real_quantize(x: torch.Tensor, text: str, scales: Any, offsets: Any, config
 
 def _fake_quantize(x: torch.Tensor, text: str, scales: Any, offsets: Any, config: str | None) -> Parts:
     scheme = scheme_from(text)
-    parts = _empty(x, scheme if scales is None else replace(scheme, scale_dtype=scales.dtype), offsets)
+    parts = _empty(
+        x, scheme if scales is None or scheme.outer_scale else replace(scheme, scale_dtype=scales.dtype), offsets
+    )
+    if scheme.outer_scale and scales is not None:
+        parts[-1] = parts[-1].new_empty(scales.shape)
     return parts[:1] if _keeps_scales(scheme, scales) else parts
 
 
@@ -121,7 +125,8 @@ def _real_dequantize(*arguments: Any) -> torch.Tensor:
     return eager.dequantize(operand_from(*operand), dtype).contiguous()
 
 
-def _fake_dequantize(data: Any, scales: Any, zeros: Any, shape: Any, form: str, swaps: bool, dtype: Any) -> Any:
+def _fake_dequantize(data: Any, *arguments: Any) -> Any:
+    *_, shape, _, swaps, dtype = arguments
     return data.new_empty((*shape[:-2], shape[-1], shape[-2]) if swaps else shape, dtype=dtype)
 
 

@@ -36,6 +36,7 @@ struct Weight {
   CodeLayout layout;
   i64 block_k, block_n;
   Matrix codes, scales, zeros;
+  Matrix outer_scales;  // [1, N]
 };
 
 struct Problem {

@@ -6,6 +6,7 @@
 
 #include "ck_bquant/gemm/decode/readers.hpp"
 #include "ck_bquant/gemm/decode/source.hpp"
+#include "ck_bquant/gemm/epilogue.hpp"
 
 namespace ck_bquant {
 
@@ -94,7 +95,7 @@ class DecodePipeline {
       CK_UNROLL
       for (int i = 0; i < slabs * 4; ++i) sums[i / 4][0][i % 4] *= scheduler.token_factor();
     }
-    if constexpr (Scheduler::combines) weigh(sums, args, with_bias_if(turn == 0, work), scheduler.weight());
+    if constexpr (Scheduler::combines) weigh(sums, args, work, turn == 0, scheduler.weight());
     add_up_and_store(args, work, epilogue, sums, memory, wave);
   }
 
@@ -104,14 +105,16 @@ class DecodePipeline {
     return work;
   }
 
-  // Each team has a group of its own, so its bias and weight enter before the waves add up.
-  static CK_DEVICE void weigh(Sums& sums, const GemmArgs& args, const Work& work, float weight) {
+  // Each team has a group of its own, so its outer scales, bias and weight enter before the waves add up.
+  static CK_DEVICE void weigh(Sums& sums, const GemmArgs& args, const Work& work, bool adds_bias, float weight) {
     static_assert(!Scheduler::combines || (fragments == 1 && halves == 1));
     CK_UNROLL
     for (int s = 0; s < slabs; ++s) {
-      const Epilogue epilogue(args, work, Weights::even_row(s));
+      const OuterScalesOf<Problem> outer(args, work, work.n + Weights::even_row(s));
+      const Epilogue epilogue(args, with_bias_if(adds_bias, work), Weights::even_row(s));
       CK_UNROLL
-      for (int e = 0; e < 4; ++e) sums[s][0][e] = (sums[s][0][e] + epilogue.bias_of(0, e / 2)) * weight;
+      for (int e = 0; e < 4; ++e)
+        sums[s][0][e] = (outer.scaled(sums[s][0][e], 0, e / 2) + epilogue.bias_of(0, e / 2)) * weight;
     }
   }
 

@@ -1,4 +1,4 @@
-// The epilogue: bias, activation and rounding.
+// The epilogue: outer scales, bias, activation and rounding.
 #pragma once
 
 #include "ck_bquant/gemm/problem.hpp"
@@ -6,10 +6,42 @@
 
 namespace ck_bquant {
 
+// The outer scales of a lane's two adjacent rows in each half of B. Rows of no group have 1.
+template <int halves, bool exist>
+class OuterScales {
+ public:
+  OuterScales() = default;
+
+  CK_DEVICE OuterScales(const GemmArgs& args, const Work& work, int n) {
+    CK_UNROLL
+    for (int i = 0; i < 2 * halves; ++i) {
+      const float* in_first_group = args.outer_scales.at<const float>(0, i / 2 * args.n + n + i % 2);
+      const bool is_inside = work.group != Work::no_group && n + i % 2 < work.n_end;
+      factors[i] = is_inside ? in_first_group[work.group * args.group_strides.outer_scales] : 1;
+    }
+  }
+
+  CK_DEVICE float scaled(float sum, int half, int row) const { return sum * factors[2 * half + row]; }
+
+ private:
+  float factors[2 * halves];
+};
+
+template <int halves>
+struct OuterScales<halves, false> {
+  OuterScales() = default;
+  CK_DEVICE OuterScales(const GemmArgs&, const Work&, int) {}
+
+  CK_DEVICE float scaled(float sum, int, int) const { return sum; }
+};
+
+template <class Problem>
+using OuterScalesOf = OuterScales<halves_of(Problem::activation), Problem::B::has_outer_scales>;
+
 // Finishes a lane's two adjacent rows of B, and under a gated activation the same rows of the second half.
 // Making one loads its biases, so a pipeline does that before its main loop, or else calls prefetch() there.
 template <class Problem, auto policy>
-class ActivationEpilogue {
+class ActivationEpilogue : public OuterScalesOf<Problem> {
  public:
   using Out = typename Problem::Out;
   using OutQuant = typename Problem::OutQuant;
@@ -20,7 +52,8 @@ class ActivationEpilogue {
 
   ActivationEpilogue() = default;
 
-  CK_DEVICE ActivationEpilogue(const GemmArgs& args, const Work& work, int even_row) : n(work.n + even_row), bias{} {
+  CK_DEVICE ActivationEpilogue(const GemmArgs& args, const Work& work, int even_row)
+      : OuterScalesOf<Problem>(args, work, work.n + even_row), n(work.n + even_row), bias{} {
     if (!args.bias.data || work.group == Work::no_group) return;
     CK_UNROLL
     for (int i = 0; i < 2 * halves; ++i) {
@@ -42,7 +75,7 @@ class ActivationEpilogue {
   // The outputs of the lane's first or second token. With one half, `second` is `first`.
   CK_DEVICE Values finish(const Accumulator& first, const Accumulator& second, int token) const {
     const auto biased = [&](int half, int row) {
-      return (half ? second : first)[2 * row + token] + bias_of(half, row);
+      return this->scaled((half ? second : first)[2 * row + token], half, row) + bias_of(half, row);
     };
     const auto output = [&](int row) { return activated(biased(0, row), biased(halves - 1, row)); };
     if constexpr (rows_per_column == 2) {

@@ -9,7 +9,7 @@
 namespace ck_bquant {
 
 // A Problem is a struct with
-//   A           bf16, fp16, fp32, a Quantized without zeros, or a QuantizedOnLoad
+//   A           bf16, fp16, fp32, a Quantized without zeros or outer scales, or a QuantizedOnLoad
 //   B           a Quantized
 //   Bias, Out   bf16, fp16 or fp32
 //   OutQuant    void, or the Scheme by which Out values are quantized in turn
@@ -65,7 +65,7 @@ struct WithoutClusters {
 
 // From one group's matrix to the next, in elements.
 struct GroupStrides {
-  i64 b, scales, zeros, bias;
+  i64 b, scales, zeros, bias, outer_scales;
 };
 
 // ck_bquant/gpu/gemm/arguments.py mirrors this struct. The operands have K along their columns.
@@ -77,7 +77,8 @@ struct GemmArgs {
   TensorView zeros;
   TensorView bias;  // [1, N], or null
   TensorView out;
-  TensorView out_scales;  // of OutQuant
+  TensorView out_scales;    // of OutQuant
+  TensorView outer_scales;  // of B, as [1, N]
   GroupStrides group_strides;
   int m, k;
   int n;           // under an activation with two halves, the rows of B in each

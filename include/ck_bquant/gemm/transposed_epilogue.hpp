@@ -18,6 +18,7 @@ class TransposedEpilogue {
   static constexpr int halves = 1, rows_per_column = 1, split_k = policy.split_k;
   using Values = Vector<Out, 2>;
   static_assert(Problem::layouts.aligned_out_rows && Problem::activation == Activation::none);
+  static_assert(!Problem::B::has_outer_scales);
 
   TransposedEpilogue() = default;
   CK_DEVICE TransposedEpilogue(const Work& work, int first_row, int row_step)

@@ -11,12 +11,32 @@ namespace ck_bquant::quant {
 // ck_bquant/gpu/gemm/dequantize.py mirrors this struct.
 struct DequantizeArgs {
   TensorView codes, scales, zeros;
-  TensorView out;  // starts at `first`, and has a column stride of 1
+  TensorView outer_scales;  // as one for each value
+  TensorView out;           // starts at `first`, and has a column stride of 1
   struct {
-    i64 codes, scales, zeros, out;
+    i64 codes, scales, zeros, outer_scales, out;
   } matrix_strides;
   Coordinate first, end;
   Divisor tiles_down, tiles_across;  // of one matrix
+};
+
+// A run whose outer scales may differ from row to row, or along `k`.
+template <class B, class Geometry>
+struct OuterScaledRun : QuantizedRun<B, Geometry> {
+  float factors[run_length];
+
+  CK_DEVICE void fetch_outer_scales(Coordinate at, Coordinate size, const TensorView& view) {
+    CK_UNROLL
+    for (int element = 0; element < run_length; ++element) {
+      const Coordinate offset = Geometry::offset(element);
+      const int row = min(at.row + offset.row, size.row - 1), k = min(at.k + offset.k, size.k - 1);
+      const bool is_known = offset.k != 0 && view.column_stride == 0;
+      factors[element] = is_known ? factors[offset.row] : *view.at<const float>(row, k);
+    }
+  }
+  CK_DEVICE float operator[](int element) const {
+    return QuantizedRun<B, Geometry>::operator[](element) * factors[element];
+  }
 };
 
 template <class B, Layout layout, class Out>
@@ -24,7 +44,7 @@ class DequantizeKernel {
   static constexpr u32 tile_rows = 32, tile_k = 256;
   using Tile = SharedTile<tile_rows, tile_k * sizeof(Out)>;
   using Geometry = Runs<layout, tile_rows, tile_k>;
-  using Run = QuantizedRun<B, Geometry>;
+  using Run = conditional<B::has_outer_scales, OuterScaledRun<B, Geometry>, QuantizedRun<B, Geometry>>;
   static constexpr int runs = 8;  // of a thread
   static_assert(!Geometry::is_across);
 
@@ -46,6 +66,10 @@ class DequantizeKernel {
                      zeros = moved<u8>(args.zeros, matrix * strides.zeros);
     const auto fetch = [&](Run& run, Coordinate at, Coordinate end) {
       run.fetch({corner.row | at.row, corner.k | at.k}, end, codes, scales, zeros);
+      if constexpr (B::has_outer_scales) {
+        run.fetch_outer_scales({corner.row | at.row, corner.k | at.k}, end,
+                               moved<float>(args.outer_scales, matrix * strides.outer_scales));
+      }
     };
     arch::let_next_kernel_start();
     arch::wait_for_previous_kernel();

@@ -14,12 +14,14 @@ CK_HOST_DEVICE constexpr int block_index_of(int index, int block_size) {
   return block_size == whole_axis ? 0 : int(u32(index) / u32(block_size));
 }
 
-template <class ElementType, Block block_shape, class ScaleType, bool with_zeros = false>
+template <class ElementType, Block block_shape, class ScaleType, bool with_zeros = false,
+          bool with_outer_scales = false>
 struct Quantized {
   using Element = ElementType;
   using Scale = ScaleType;
   static constexpr Block block = block_shape;
   static constexpr bool has_zeros = with_zeros;
+  static constexpr bool has_outer_scales = with_outer_scales;  // which the epilogue applies
 
   // The longest run of K, within aligned tiles of `tile_k`, that has one scale.
   static constexpr int scale_run(int tile_k) { return gcd(tile_k, block.k); }

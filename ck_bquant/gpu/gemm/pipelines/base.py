@@ -100,12 +100,13 @@ class Pipeline(ABC):
 
     @classmethod
     def _with_a_rounded(cls, problem: Problem, route: Route) -> Chain:
-        chain, a = Chain(problem), quantized_a(problem)
+        chain, a = Chain(problem).without_outer_scales_along_k(), quantized_a(problem)
         if Route.qout not in route:
             chain = chain.without_out_quant()
         if not _fuses_activation(problem):
             chain = chain.without_activation()
-        if Route.wide in route or not (a and cls.multiplies_fp8(a, QuantizedType.of(problem.b, -2))):
+        b = QuantizedType.of(chain.problem.b, -2)
+        if Route.wide in route or not (a and not a.has_outer_scales and cls.multiplies_fp8(a, b)):
             return chain.with_dense_a()
         return chain if Route.qin in route else chain.with_quantized_a()
 

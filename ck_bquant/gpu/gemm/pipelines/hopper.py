@@ -312,7 +312,9 @@ def _can_swap(problem: Problem) -> bool:
     is_plain = not (problem.offsets or problem.activation or problem.out_quant) and types.aligned_out_rows
     weights_fit = is_tuned_fp8(types.b) and types.b_layout is Layout.along_k and b_matrix(problem.b) is not None
     has_few_scales = types.b.block_rows % 32 == 0 or types.b.block_k == WHOLE_AXIS
-    return isinstance(problem.a, Quantized) and is_plain and weights_fit and has_few_scales
+    return (
+        isinstance(problem.a, Quantized) and is_plain and weights_fit and has_few_scales and not problem.b.outer_scales
+    )
 
 
 def _tensor_map(

@@ -1,0 +1,39 @@
+"""Outer scales, multiplied into the scales of the blocks. Each product is rounded to fp32."""
+
+from dataclasses import replace
+
+import torch
+
+from ck_bquant.formats.descriptions import Quantized, Strided
+from ck_bquant.formats.packing import grid_shape, spread_grid
+from ck_bquant.tensor import QuantTensor
+
+
+def folded(tensor: QuantTensor) -> QuantTensor:
+    """The same codes without outer scales. Folding the transpose gives the transpose of this, strides included."""
+    if tensor.outer_scales is None:
+        return tensor
+    if tensor.outer_axis == -2:
+        return folded(tensor.mT).mT
+    block = tensor.block if tensor.outer_axis is None else (tensor.block[0], 1)
+    shape = grid_shape(tensor.shape, block)
+
+    def refined(grid: torch.Tensor) -> torch.Tensor:
+        finer = spread_grid(grid, shape, (1, 1 if block == tensor.block else tensor.block[1]))
+        return grid.new_empty(shape).copy_(finer)
+
+    scales = refined(tensor.scales.detach().float()).mul_(tensor.outer_scales.detach())
+    zeros = None if tensor.zeros is None else refined(tensor.zeros)
+    return tensor.with_fields(scales=scales, zeros=zeros, outer_scales=None, block=block)
+
+
+def described_folded(tensor: Quantized) -> Quantized:
+    """What `folded` returns for outer scales that differ along an axis."""
+    if tensor.outer_axis == -2:
+        return described_folded(tensor.transposed).transposed
+    block = tensor.block[0], 1
+    scales, zeros = (
+        Strided.row_major(grid_shape(tensor.shape, block), dtype) for dtype in (torch.float32, torch.uint8)
+    )
+    grids = replace(tensor, block=block, scales=scales, zeros=tensor.zeros and zeros)
+    return replace(grids, outer_scales=None, outer_axis=None).interned()
