@@ -1,0 +1,289 @@
+"""What benchmarks/corners.py times. The lists come from ck.SCHEMES, so a new scheme adds itself."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+import ck_bquant as ck
+from ck_bquant.formats import ELEMENTS
+from ck_bquant.formats.activations import activation_named
+from ck_bquant.tensor_ops.routing import local_ids, sorted_rows
+from ck_bquant.tuning.timing import Call, cold_copies
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+USUAL = "int4_g128"
+UNNAMED = {
+    "e4m3fnuz_block": replace(ck.SCHEMES["fp8_block"], element="e4m3fnuz"),
+    "int4_g16": ck.Scheme("int4", (1, 16)),
+}
+LEAST_SPEEDS = {1: 1, 64: 1, 2048: 0.85}
+"""For each M, over torch's."""
+MOST_ACT_ORDER, MOST_COPIES, MOST_LORA = 1.15, 1.25, 1.15
+"""Times, over the baseline's."""
+LORA_RANK = 16
+TOP_K = 8
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The sizes are those of Llama 3 8B, with Qwen3-30B-A3B's experts, each divided by `shrink`."""
+
+    device: str
+    shrink: int = 1
+    lora_layers: int = 2
+
+    def size(self, full: int) -> int:
+        return max(full // self.shrink, 1)
+
+    def randn(self, *shape: int, dtype: torch.dtype = BF16, scale: float = 1) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device).normal_(0, scale)
+
+    def copies(self, original: object, size: int) -> list:
+        """Enough that none is in the cache at its turn. Planning needs only one."""
+        count = cold_copies(size) if self.device == "cuda" else 1
+        return [original, *(copy.deepcopy(original) for _ in range(count - 1))]
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return self.size(6144), self.size(4096)
+
+
+Calls = Callable[[Setting, int], list[Call]]
+"""For a number of rows, the calls to time in turn."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Calls
+    baseline: Calls
+    least_speeds: dict[int, float]
+
+
+@functools.cache
+def bound(function: Callable[..., list[Call]], *arguments: object, **options: object) -> Calls:
+    """The same object for the same arguments, so that a baseline is timed once."""
+    return partial(function, *arguments, **options)
+
+
+@functools.lru_cache(maxsize=4)
+def weights(at: Setting, scheme: str | None, dtype: torch.dtype, shape: tuple[int, ...]) -> list:
+    values = at.randn(*shape, dtype=dtype, scale=0.02)
+    weight = ck.quantize(values, UNNAMED.get(scheme, scheme)).preshuffle() if scheme else values
+    return at.copies(weight, weight.nbytes)
+
+
+def linear(scheme: str | None, at: Setting, m: int, dtype=BF16, bias=False, backward=False, **options) -> list[Call]:
+    """A scheme of None is plain torch, here and below."""
+    n, k = at.matrix
+    x, bias = at.randn(m, k, dtype=dtype), at.randn(n, dtype=dtype) if bias else None
+    function = ck.linear if scheme else torch_linear
+    calls = [partial(function, x, each, bias, **options) for each in weights(at, scheme, dtype, (n, k))]
+    return gradients(calls, x) if backward else calls
+
+
+def torch_linear(x: torch.Tensor, weight: torch.Tensor, bias, activation: str | None = None) -> torch.Tensor:
+    sums = functional.linear(x, weight, bias)
+    return activation_named(activation).function(sums) if activation else sums
+
+
+def gradients(calls: list[Call], x: torch.Tensor) -> list[Call]:
+    """The backward passes alone."""
+    x.requires_grad_()
+    outputs = [call() for call in calls]
+    grad = torch.randn_like(outputs[0])
+    return [partial(torch.autograd.grad, each, x, grad, retain_graph=True) for each in outputs]
+
+
+def layer(scheme: str, at: Setting, m: int, act_order=False, static=False, **options) -> list[Call]:
+    n, k = at.matrix
+    options["input_order"] = torch.randperm(k).to(at.device) if act_order else None
+    options["input_scale"] = torch.full((), 0.01, device=at.device) if static else None
+    x = at.randn(m, k)
+    return [partial(ck.nn.QuantLinear(each, **options), x) for each in weights(at, scheme, BF16, (n, k))]
+
+
+def embedding(scheme: str | None, at: Setting, m: int) -> list[Call]:
+    ids, tables = torch.randint(at.matrix[0], (m,)).to(at.device), weights(at, scheme, BF16, at.matrix)
+    return [
+        partial(ck.nn.QuantEmbedding(each), ids) if scheme else partial(functional.embedding, ids, each)
+        for each in tables
+    ]
+
+
+def experts(
+    scheme: str | None, at: Setting, m: int, mapped=False, static=False, backward=False, **options
+) -> list[Call]:
+    """Torch's time is that of its two grouped products and the activation, with the rows already sorted."""
+    count, hidden, width = max(at.size(128), TOP_K), at.size(2048), 768 if at.shrink == 1 else 128
+    stacks = [weights(at, scheme, BF16, each)[0] for each in ((count, 2 * width, hidden), (count, hidden, width))]
+    id_count, generator = 2 * count if mapped else count, torch.Generator().manual_seed(m)
+    options["expert_map"] = (torch.arange(id_count) - count).clamp(min=-1).int().to(at.device) if mapped else None
+    if static:
+        scales = torch.full((count,), 0.01, device=at.device)
+        options |= {"gate_up_input_scale": scales, "down_input_scale": scales}
+    # Few tokens find their experts cold only if the routing changes.
+    routings = 16 if m == 1 and at.device == "cuda" else 1
+    ids = torch.rand(routings, m, id_count, generator=generator).topk(TOP_K).indices.to(at.device)
+    x, factors = at.randn(m, hidden), at.randn(m, TOP_K).softmax(1)
+    if scheme:
+        module = ck.nn.QuantExperts(*stacks, **options)
+        calls = [partial(module, x, each, factors) for each in ids]
+    else:
+        routed = [sorted_rows(x, local_ids(each, options["expert_map"]), None, count) for each in ids]
+        x = routed[0][0]
+        calls = [partial(torch_experts, x, *stacks, offsets) for _, _, offsets in routed]
+    return gradients(calls, x) if backward else calls
+
+
+def torch_experts(rows: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    between = activation_named("swiglu").function(torch._grouped_mm(rows, gate_up.mT, offsets))
+    return torch._grouped_mm(between, down.mT, offsets)
+
+
+@functools.lru_cache(maxsize=1)
+def large_matrix(at: Setting) -> torch.Tensor:
+    return at.randn(at.size(16384), at.size(4096))
+
+
+def conversion(name: str, scheme: str | None, at: Setting, _: int) -> list[Call]:
+    x = large_matrix(at)
+    match name:
+        case "copy":
+            return [x.clone]
+        case "quantize":
+            return [partial(ck.quantize, x, scheme)]
+        case "quantize column-major":
+            return [partial(ck.quantize, x.view(x.shape[::-1]).T, scheme)]
+        case "rms_norm_quantize":
+            return [partial(ck.rms_norm_quantize, x, at.randn(x.shape[1]), scheme, eps=1e-6)]
+    return [partial(ck.quantize(x, scheme).preshuffle().dequantize, BF16)]
+
+
+def lora_step(scheme: str | None, at: Setting, m: int) -> list[Call]:
+    """Forward, backward and an update, through Llama's layers with an adapter on every projection.
+
+    The embeddings, rotary positions and the head are left out. They would add the same time to both sides.
+    """
+    hidden, shared, inner, head = (at.size(each) for each in (4096, 1024, 14336, 128))
+    shapes = (
+        (hidden, hidden),
+        (shared, hidden),
+        (shared, hidden),
+        (hidden, hidden),
+        *[(inner, hidden)] * 2,
+        (hidden, inner),
+    )
+    adapters = []
+
+    def projection(n: int, k: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        weight = at.randn(n, k, scale=0.02)
+        frozen = ck.nn.QuantLinear(ck.quantize(weight, scheme)) if scheme else partial(functional.linear, weight=weight)
+        first, second = (at.randn(*each, scale=0.01).requires_grad_() for each in ((k, LORA_RANK), (LORA_RANK, n)))
+        adapters.extend((first, second))
+        return lambda x: frozen(x) + x @ first @ second
+
+    layers = [[projection(*shape) for shape in shapes] for _ in range(at.lora_layers)]
+    # As in the middle of a model, the first layer's input needs its gradient too.
+    tokens = at.randn(1, at.size(m), hidden).requires_grad_()
+
+    def step() -> None:
+        x = tokens
+        for query, key, value, output, gate, up, down in layers:
+            normed = torch.rms_norm(x, [hidden])
+            heads = (each(normed).unflatten(2, (-1, head)).transpose(1, 2) for each in (query, key, value))
+            attended = functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+            x = x + output(attended.transpose(1, 2).flatten(2))
+            normed = torch.rms_norm(x, [hidden])
+            x = x + down(functional.silu(gate(normed)) * up(normed))
+        _, *grads = torch.autograd.grad(x.square().mean(), [tokens, *adapters])
+        with torch.no_grad():
+            torch._foreach_add_(adapters, grads, alpha=-1e-6)
+
+    return [step]
+
+
+def one_of_each_kind() -> list[str]:
+    """Of schemes that differ only in the length of their blocks along a row, the last."""
+    schemes = ck.SCHEMES.items()
+    return list(
+        {(s.element, s.zero_point, s.scale_dtype, s.block[0], s.block[1] < 0): name for name, s in schemes}.values()
+    )
+
+
+def all_cases() -> dict[str, Case]:
+    return {each.name: each for each in itertools.chain(_options(), _schemes(), _conversions())}
+
+
+def _against_torch(function: Callable[..., list[Call]], scheme: str, **options: object) -> Case:
+    shared = {key: options[key] for key in ("dtype", "bias", "backward", "mapped") if key in options}
+    if function is linear and "activation" in options:
+        shared["activation"] = options["activation"]
+    baseline = bound(linear if function is layer else function, None, **shared)
+    return Case(_name(function.__name__, scheme, options), bound(function, scheme, **options), baseline, LEAST_SPEEDS)
+
+
+def _name(interface: str, scheme: str, options: dict[str, object]) -> str:
+    words = (key if value is True else f"{key}={str(value).removeprefix('torch.')}" for key, value in options.items())
+    return " ".join((interface, scheme, *words))
+
+
+def _options() -> Iterator[Case]:
+    yield Case(f"lora_step {USUAL}", bound(lora_step, USUAL), bound(lora_step, None), {2048: 1 / MOST_LORA})
+    for scheme, options in ((USUAL, {}), ("int4_g32_zp", {}), (USUAL, {"a_quant": "fp8_g128"})):
+        ours, plain = bound(layer, scheme, act_order=True, **options), bound(layer, scheme, **options)
+        yield _against_torch(layer, scheme, **options)
+        yield Case(
+            _name("layer", scheme, {**options, "act_order": True}),
+            ours,
+            plain,
+            dict.fromkeys(LEAST_SPEEDS, 1 / MOST_ACT_ORDER),
+        )
+    yield _against_torch(layer, "fp8_tensor", a_quant="fp8_tensor", static=True)
+    for options in (
+        {"bias": True},
+        *({"activation": each} for each in ("gelu", "swiglu", "clamped_swiglu")),
+        *({"out_quant": each} for each in ("fp8_g128", "mxfp8", "fp8_row")),
+    ):
+        yield _against_torch(linear, USUAL, **options)
+    for scheme, dtype in itertools.product((USUAL, "fp8_block"), (FP16, FP32)):
+        yield _against_torch(linear, scheme, dtype=dtype)
+    for scheme, a_quant in ((USUAL, None), ("fp8_block", "fp8_g128"), ("mxfp8", "mxfp8")):
+        yield _against_torch(linear, scheme, **{"a_quant": a_quant} if a_quant else {}, out_dtype=FP16)
+    for options in (
+        {},
+        {"mapped": True},
+        {"weights_on_input": True},
+        {"activation": "swiglu(limit=7)"},
+        {"backward": True},
+    ):
+        yield _against_torch(experts, USUAL, **options)
+    yield _against_torch(experts, "mxfp4")
+    yield _against_torch(experts, "fp8_block", a_quant="fp8_g128")
+    yield _against_torch(experts, "fp8_tensor", a_quant="fp8_tensor", static=True)
+    yield from (_against_torch(embedding, scheme) for scheme in (USUAL, "int8_row"))
+
+
+def _schemes() -> Iterator[Case]:
+    kinds = one_of_each_kind()
+    for scheme in (*ck.SCHEMES, *UNNAMED):
+        yield _against_torch(linear, scheme)
+        if scheme in kinds:
+            yield _against_torch(linear, scheme, backward=True)
+    for_tokens = [name for name, scheme in ck.SCHEMES.items() if not ELEMENTS[scheme.element].takes_zeros]
+    pairs = [(USUAL, each) for each in for_tokens] + [(each, each) for each in for_tokens]
+    for scheme, a_quant in (*pairs, ("fp8_block", "fp8_g128"), ("int4_g32_zp", "fp8_g128"), ("mxfp4", "fp8_row")):
+        yield _against_torch(linear, scheme, a_quant=a_quant)
+
+
+def _conversions() -> Iterator[Case]:
+    kinds, copying = one_of_each_kind(), bound(conversion, "copy", None)
+    for name in ("quantize", "dequantize", "rms_norm_quantize", "quantize column-major"):
+        for scheme in ck.SCHEMES if name == "quantize" else kinds:
+            yield Case(f"{name} {scheme}", bound(conversion, name, scheme), copying, {2048: 1 / MOST_COPIES})
