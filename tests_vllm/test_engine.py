@@ -7,73 +7,42 @@ import checkpoint_files as files
 import engine
 import pytest
 import torch
-import transformers
 from cpu_ops import WRONG_KERNEL
+from models import checkpoint, errors, expected_of
 
 import ck_bquant as ck
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.cpu, pytest.mark.timeout(600)]
 
 TOLERANCE = 1e-4
 FP8_TOLERANCE = 0.02  # the last bit of an activation may decide its code
 BF16_TOLERANCE = 0.1
-_SIZES = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "head_dim": 32}
-_SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 256}
-# Its first layer is dense.
-files.CONFIGS["vllm_moe"] = lambda: transformers.Qwen3MoeConfig(
-    **_SIZES, num_key_value_heads=1, num_experts=4, num_experts_per_tok=3, moe_intermediate_size=64, mlp_only_layers=[0]
-)
-files.CONFIGS["vllm_dense"] = lambda: transformers.LlamaConfig(**_SIZES, num_key_value_heads=2, attention_bias=True)
-files.CONFIGS["vllm_fused"] = lambda: transformers.Phi3Config(**_SIZES, pad_token_id=0, eos_token_id=1)
-files.CONFIGS["vllm_oss"] = lambda: transformers.GptOssConfig(**_SIZES, num_key_value_heads=2, num_local_experts=4)
-
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-
-
-def static_fp8(rng, n, k):
-    """Projections of other shapes get other input scales, so q cannot share a GEMM with k and v."""
-    return files.fp8((n, k), "weight_scale", squeeze=True, input_scale=0.03 + n / 8192)(rng, n, k)
-
-
-PACKED = {
-    "gptq": (files.gptq(), files.gptq_config()),
-    "act_order": (files.gptq(act_order=True), files.gptq_config(desc_act=True)),
-    "awq": (files.awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}),
-    "fp8_block": (files.fp8((64, 64)), {**FP8, "weight_block_size": [64, 64]}),
-    "fp8_static": (static_fp8, {**FP8, "activation_scheme": "static"}),
-}
-
-
-def checkpoint(folder, kind, architecture="vllm_moe", **options):
-    """`kind` is another tool's format, or the scheme of a compressed-tensors checkpoint that we write."""
-    if kind in PACKED:
-        return files.write(folder, architecture, *PACKED[kind], **options)[0]
-    model = files.tiny(architecture).bfloat16()
-    if kind != "dense":
-        ck.quantize_model(model, kind, **options)
-    model.save_pretrained(folder)
-    return folder
 
 
 def distance(outcome, path, **options):
     """The relative error of the worst position."""
-    assert outcome.log_probabilities, "the engine failed"
-    with torch.no_grad():
-        model = ck.from_pretrained(path, dtype=torch.float32, **options)
-        expected = model(torch.tensor([engine.PROMPT])).logits[0, :-1].log_softmax(-1)
-    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
-    errors = (torch.tensor(outcome.log_probabilities) - expected).norm(dim=-1) / spread
-    print("errors:", errors.max())
-    return errors.max()
+    return distance_from(outcome, ck.from_pretrained(path, dtype=torch.float32, **options))
 
 
-@pytest.mark.parametrize("kind", ["gptq", "awq", "fp8_block", "fp8_static", "int4_g32_zp", "int8_row", "mxfp4"])
+def distance_from(outcome, model):
+    worst = errors(outcome, expected_of(model, engine.REQUESTS)).max()
+    print("error:", worst)
+    return worst
+
+
+@pytest.mark.parametrize("kind", ["gptq", "awq", "fp8_b64", "fp8_static", "int4_g32_zp", "int8_row", "mxfp4"])
 def test_each_format_matches_from_pretrained(tmp_path, kind):
     path = checkpoint(tmp_path, kind)
     outcome = engine.run(path, dtype="float32")
     assert distance(outcome, path) < (FP8_TOLERANCE if kind.startswith("fp8") else TOLERANCE)
     assert re.search(r"ck_bquant runs 6 \w+ linear layers, 1 \w+ expert layers\. vLLM runs .*lm_head", outcome.log)
     assert "Attempted to load" not in outcome.log
+
+
+def test_decode_steps_in_batches(tmp_path):
+    path, requests = checkpoint(tmp_path, "int4_g128", "vllm_wide_moe"), engine.mixed_requests([1, 3])
+    expected = expected_of(ck.from_pretrained(path, dtype=torch.float32), requests)
+    assert errors(engine.run(path, requests=requests, dtype="float32"), expected).max() < TOLERANCE
 
 
 def test_a_dense_model_with_biases_and_act_order(tmp_path):
@@ -113,13 +82,25 @@ def test_experts_that_the_checkpoint_left_dense_run_on_vllms_method(tmp_path):
     assert "1 experts on UnquantizedFusedMoEMethod" in outcome.log
 
 
-@pytest.mark.parametrize(("kind", "splits_experts"), [("awq", False), ("fp8_block", True)])
+@pytest.mark.parametrize(("kind", "splits_experts"), [("awq", False), ("fp8_b64", True)])
 def test_two_ranks(tmp_path, kind, splits_experts):
     """The one head of keys is repeated, and down_proj's 192 columns are cut inside a block of 64."""
     path = checkpoint(tmp_path, kind)
     options = {"tensor_parallel_size": 2, "enable_expert_parallel": splits_experts}
     outcome = engine.run(path, dtype="float32", additional_config={"ck_bquant": {"a_quant": None}}, **options)
     assert distance(outcome, path, a_quant=None) < TOLERANCE
+
+
+@pytest.mark.parametrize(("kind", "architecture", "ranks"), [("awq", "vllm_dense", 1), ("dense", "vllm_tied", 2)])
+def test_the_head_is_quantized_on_request(tmp_path, kind, architecture, ranks):
+    """The tied one has 100 rows, which vLLM pads. Its embeddings stay dense."""
+    path, options = checkpoint(tmp_path, kind, architecture), {"scheme": "int8_row"} if kind == "dense" else {}
+    config = {"ck_bquant": {**options, "head": "int4_g32"}}
+    outcome = engine.run(path, dtype="float32", additional_config=config, tensor_parallel_size=ranks)
+    model = ck.from_pretrained(path, dtype=torch.float32, **options)
+    model.lm_head = ck.nn.QuantLinear.from_linear(model.lm_head, "int4_g32")
+    assert distance_from(outcome, model) < TOLERANCE
+    assert "1 int4 heads" in outcome.log
 
 
 @pytest.mark.parametrize("kind", ["int4_g32_zp", "fp8_block", "dense"])

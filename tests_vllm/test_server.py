@@ -29,6 +29,7 @@ def ask(port, question):
         return json.load(response)["choices"][0]["message"]["content"]
 
 
+@pytest.mark.cpu
 @pytest.mark.timeout(600)
 def test_smollm2_answers(tmp_path):
     folder, log = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]), tmp_path / "log"

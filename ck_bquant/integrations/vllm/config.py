@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod, VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
@@ -20,6 +20,7 @@ from ck_bquant.checkpoints.readers import reader_for
 from ck_bquant.checkpoints.readers.base import Reader, require
 from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.integrations.vllm.experts import CkExpertsMethod
+from ck_bquant.integrations.vllm.head import CkHeadMethod
 from ck_bquant.integrations.vllm.linear import CkLinearMethod
 from ck_bquant.integrations.vllm.names import Names
 from ck_bquant.integrations.vllm.startup import Startup, logger
@@ -115,6 +116,10 @@ class CkConfig(QuantizationConfig):
             method = vllms_method("") if self._vllms else None
             if not isinstance(layer, VocabParallelEmbedding):
                 return method  # attention, and its cache
+            if startup.head_scheme and (isinstance(layer, ParallelLMHead) or startup.may_be_head(layer)):
+                if method is not None and not isinstance(method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod):
+                    raise ValueError(f"additional_config has a head; expected none, as {prefix} is quantized already")
+                return CkHeadMethod(startup, prefix, startup.head_scheme)
             method = method or UnquantizedEmbeddingMethod()
         startup.left(layer, prefix, method, "it is skipped, or not of a kind that we take")
         return method

@@ -77,7 +77,7 @@ class CkExpertsMethod(FusedMoEMethodBase):
                 self._hand_over(layer, self._vllms_method(str(error)), str(error))
             else:
                 layer.ck_bquant = built
-                self._startup.took(layer, self._prefix, built, self.moe.experts_per_token)
+                self._startup.took(layer, self._prefix, built, "expert layers", self.moe.experts_per_token)
         inbox.pieces.clear()
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:

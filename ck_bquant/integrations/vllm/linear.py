@@ -90,7 +90,7 @@ class CkLinearMethod(LinearMethodBase):
                 layer.ck_bquant = built
                 # Attention that absorbs a projection asks this for the device, and then multiplies by an identity.
                 layer.qweight = torch.empty(0, device=self._startup.device)
-                self._startup.took(layer, self._prefix, built)
+                self._startup.took(layer, self._prefix, built, "linear layers")
         inbox.pieces.clear()
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:

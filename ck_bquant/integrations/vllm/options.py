@@ -9,8 +9,9 @@ from ck_bquant.checkpoints import METHOD
 from ck_bquant.checkpoints.layers import AQuant
 from ck_bquant.nn.recipe import DEFAULT_SKIP, EMBEDDING, HEAD, Recipe
 from ck_bquant.plan.validation import optional_scheme
+from ck_bquant.scheme import Scheme
 
-_KEYS = ("scheme", "a_quant", "skip", "fuse")
+_KEYS = ("scheme", "a_quant", "skip", "head", "fuse")
 _EXAMPLE = """--additional-config '{"ck_bquant": {"scheme": "int4_g128"}}'"""
 # The others reuse a tensor's memory once a layer has seen it, or fill the parameters themselves.
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "pt", "dummy")
@@ -20,6 +21,7 @@ class Options(NamedTuple):
     recipe: Recipe | None
     """For a dense checkpoint."""
     a_quant: AQuant
+    head: Scheme | None
     fuses: bool
 
 
@@ -32,19 +34,23 @@ def checked_options(additional_config: object, is_quantized: bool) -> Options:
     a_quant: AQuant = "checkpoint"
     if given.get("a_quant", "checkpoint") != "checkpoint":
         a_quant = optional_scheme("a_quant", given["a_quant"])
+    head = optional_scheme("head", given.get("head"))
     if not isinstance(fuses := given.get("fuse", True), bool):
         raise ValueError(f"additional_config has fuse: {fuses!r}; expected true or false")
     if is_quantized:
         if extra := given.keys() & {"scheme", "skip"}:
             raise ValueError(f"additional_config has {sorted(extra)}; expected neither, as the checkpoint is quantized")
-        return Options(None, a_quant, fuses)
+        return Options(None, a_quant, head, fuses)
     if "scheme" not in given:
         raise ValueError(f"the checkpoint is not quantized; expected a scheme, as in {_EXAMPLE}")
     recipe = Recipe.checked(given["scheme"], given.get("skip", DEFAULT_SKIP))
     for pattern in recipe.schemes:
-        refuse(f"the pattern {pattern!r} in scheme", HEAD in pattern or EMBEDDING in pattern)
-    refuse("a skip without lm_head", HEAD not in recipe.skip)
-    return Options(recipe, a_quant, fuses)
+        refuse(f"the pattern {pattern!r} in scheme", EMBEDDING in pattern)
+        if HEAD in pattern:
+            raise ValueError(f"scheme has the pattern {pattern!r}; expected the head's scheme under the key 'head'")
+    if HEAD not in recipe.skip and not head:
+        raise ValueError(f"skip is {given['skip']!r}; expected {HEAD} in it, or a scheme under the key 'head'")
+    return Options(recipe, a_quant, head, fuses)
 
 
 def refuse_modes(config: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 
 from ck_bquant.base.native import extension
@@ -34,12 +35,14 @@ class Startup:
 
     def __init__(self, config: Any, reader: Reader | None) -> None:
         refuse_modes(config)
-        self.recipe, a_quant, fuses = checked_options(config.additional_config, is_quantized=reader is not None)
+        self.recipe, a_quant, self.head_scheme, fuses = checked_options(config.additional_config, reader is not None)
         if fuses:
             add_fusions(config, _installed_code())
         self.dummy = Dummy(reader or Dense()) if config.load_config.load_format == "dummy" else None
         self.builder = Builder(self.dummy or reader or Dense(), a_quant)
         self.device = torch.device(config.load_config.device or config.device_config.device)
+        self.heads: list[bool] = []
+        """For each layer that may be the head, whether it is one for certain."""
         self._config = config
         self._waiting: WeakSet[torch.nn.Module] = WeakSet()  # a model may make a layer and drop it
         self._by_top_k: dict[int | None, torch.nn.ModuleList] = defaultdict(torch.nn.ModuleList)
@@ -53,12 +56,18 @@ class Startup:
         self._names += names
         return self.recipe.scheme_for(names) if self.recipe else None
 
+    def may_be_head(self, layer: Any) -> bool:
+        """Of a table of embeddings."""
+        model = self._config.model_config
+        is_tied = any(getattr(each, "tie_word_embeddings", False) for each in (model.hf_config, model.hf_text_config))
+        return is_tied and layer.org_vocab_size == model.get_vocab_size() and get_pp_group().is_last_rank
+
     def expect(self, layer: torch.nn.Module) -> None:
         self._waiting.add(layer)
 
-    def took(self, layer: torch.nn.Module, name: str, built: torch.nn.Module, top_k: int | None = None) -> None:
+    def took(self, layer: torch.nn.Module, name: str, built: torch.nn.Module, kind: str, top_k: int | None = None) -> None:
         weights = [weight for module in built.modules() for weight in quantized_weights(module).values()]
-        self._ours[f"{weights[0].element} {'expert' if top_k else 'linear'} layers"] += 1
+        self._ours[f"{weights[0].element} {kind}"] += 1
         self._by_top_k[top_k].append(built)
         schemes = [getattr(module, "a_quant", None) for module in built.modules()]
         buffers = [(key, buffer.shape, buffer.stride(), buffer.dtype) for key, buffer in built.named_buffers()]
@@ -68,7 +77,7 @@ class Startup:
     def left(self, layer: torch.nn.Module, name: str, method: object, reason: str) -> None:
         """Notes a layer that runs on vLLM's own `method`."""
         logger.debug("%s runs on %s: %s", name, type(method).__name__, reason)
-        self._theirs[f"{name.rpartition('.')[2]} on {type(method).__name__}"] += 1
+        self._theirs[f"{name.rpartition('.')[2] or type(layer).__name__} on {type(method).__name__}"] += 1
         self._add_to_graph_key(name, type(method).__name__)
         self._done_with(layer)
 
@@ -101,6 +110,8 @@ class Startup:
         is_whole = self._config.parallel_config.pipeline_parallel_size == 1
         if self.recipe and is_whole and (unused := self.recipe.unused(self._names)):
             raise ValueError(f"additional_config has the patterns {unused}; expected each to match a layer")
+        if self.head_scheme and not self.heads and get_pp_group().is_last_rank:
+            raise ValueError("additional_config has a head; expected none, as vLLM offers us none of this model")
         logger.info("ck_bquant runs %s. vLLM runs %s.", _listed(self._ours), _listed(self._theirs))
         tokens, start = self._config.scheduler_config.max_num_batched_tokens, time.perf_counter()
         logger.info("ck_bquant is preparing its kernels for 1 to %d tokens", tokens)
