@@ -23,7 +23,12 @@ ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool would import torch again for each engine
 }
-CPU_ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+CPU_ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
 
 
 def pytest_configure(config):

@@ -52,7 +52,10 @@ def mixed_requests(batch_sizes):
     """Prompts of many lengths, each followed by decode steps."""
     random = Random(0)
     return [
-        [Request(random.choices(range(3, 100), k=random.randint(2, 40)), random.randrange(3, 100), 3) for _ in range(size)]
+        [
+            Request(random.choices(range(3, 100), k=random.randint(2, 40)), random.randrange(3, 100), 3)
+            for _ in range(size)
+        ]
         for size in batch_sizes
     ]
 
@@ -66,7 +69,7 @@ class Outcome(NamedTuple):
 
 @functools.cache
 def context():
-    """Importing vLLM takes longer than all that a tiny engine does, so each is forked from a process that has done it."""
+    """Importing vLLM takes longer than a tiny engine runs, so each is forked from a process that has done it."""
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(_PRELOADED)
     probe = forks.Process(target=_use_device)  # which a fork cannot, if an import has started CUDA
@@ -90,7 +93,9 @@ def run(model, environment=None, requests=REQUESTS, **options):
 def run_quietly(model, environment=None, requests=REQUESTS, **options):
     with tempfile.TemporaryDirectory() as folder:
         log, (reading, writing) = Path(folder) / "log", multiprocessing.Pipe(duplex=False)
-        process = context().Process(target=_engine, args=(str(model), environment or {}, requests, options, log, writing))
+        process = context().Process(
+            target=_engine, args=(str(model), environment or {}, requests, options, log, writing)
+        )
         process.start()
         writing.close()
         try:
@@ -110,7 +115,9 @@ def _engine(model, environment, requests, options, log, results):
     os.environ.update(environment)
     found = None
     try:
-        found = _log_probabilities(model, requests, {**ENGINE, "enforce_eager": True, "quantization": "ck_bquant", **options})
+        found = _log_probabilities(
+            model, requests, {**ENGINE, "enforce_eager": True, "quantization": "ck_bquant", **options}
+        )
     except Exception:
         traceback.print_exc()
     sys.stdout.flush()

@@ -66,12 +66,16 @@ def runs(request, tmp_path_factory):
         def start(name, **options):
             return pool.submit(engine.run_quietly, paths[name], requests=REQUESTS, dtype=CASES[name].dtype, **options)
 
-        yield {name: Runs(paths[name], start(name, enforce_eager=False), start(name, quantization=None)) for name in names}
+        yield {
+            name: Runs(paths[name], start(name, enforce_eager=False), start(name, quantization=None)) for name in names
+        }
 
 
 def finished(future):
     outcome = future.result()
-    assert outcome.log_probabilities, outcome.log[-3000:]
+    if not outcome.log_probabilities:
+        print(outcome.log[-3000:], flush=True)
+    assert outcome.log_probabilities, "the engine failed"
     return outcome
 
 

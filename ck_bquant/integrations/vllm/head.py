@@ -26,7 +26,9 @@ class CkHeadMethod(QuantizeMethodBase):
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         if getattr(embed_tokens, "weight", layer.weight.new_empty(0)).shape != layer.weight.shape:
-            raise ValueError(f"additional_config has a head; expected none, as {self._prefix} is tied to no dense table")
+            raise ValueError(
+                f"additional_config has a head; expected none, as {self._prefix} is tied to no dense table"
+            )
         return self._dense.tie_weights(layer, embed_tokens)
 
     def process_weights_after_loading(self, layer: Any) -> None:

@@ -65,7 +65,9 @@ class Startup:
     def expect(self, layer: torch.nn.Module) -> None:
         self._waiting.add(layer)
 
-    def took(self, layer: torch.nn.Module, name: str, built: torch.nn.Module, kind: str, top_k: int | None = None) -> None:
+    def took(
+        self, layer: torch.nn.Module, name: str, built: torch.nn.Module, kind: str, top_k: int | None = None
+    ) -> None:
         weights = [weight for module in built.modules() for weight in quantized_weights(module).values()]
         self._ours[f"{weights[0].element} {kind}"] += 1
         self._by_top_k[top_k].append(built)
