@@ -88,7 +88,6 @@ def check_close(what, outcome, expected, tolerance):
 @pytest.mark.parametrize("name", CASES)
 def test_the_plugin_matches_vllms_own_kernels(runs, name):
     ours = finished(runs[name].ours)
-    assert "Graph capturing finished" in ours.log and "torch.compile took" in ours.log
     if name == "handed_over":
         assert re.search(r"runs 7 int8 linear layers\. vLLM runs .*1 o_proj on CompressedTensorsLinearMethod", ours.log)
     else:
@@ -98,3 +97,4 @@ def test_the_plugin_matches_vllms_own_kernels(runs, name):
     vllms = finished(runs[name].vllms)
     print(*sorted(set(re.findall(r"(?:Using|Selected) .*(?:Kernel|MoE).*", vllms.log))), sep="\n")
     check_close(f"{name}, against vLLM", ours, torch.tensor(vllms.log_probabilities), CASES[name].tolerance)
+    assert "Graph capturing finished" in ours.log and "Dynamo bytecode transform time" in ours.log
