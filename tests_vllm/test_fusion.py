@@ -88,14 +88,14 @@ def test_what_only_looks_like_one_keeps_its_values(function):
 def test_only_our_kernels_are_left_in_a_block(a_quant):
     from vllm import ir
 
-    up, down, gain = layer(2 * HIDDEN, a_quant=a_quant), layer(HIDDEN), 1 + torch.rand(HIDDEN)
+    up, down, gain = layer(2 * HIDDEN, a_quant=a_quant), layer(HIDDEN, a_quant=a_quant), 1 + torch.rand(HIDDEN)
 
     def block(x, residual):
         normed, total = ir.ops.fused_add_rms_norm(x, residual, gain, 1e-5)
         return ir.ops.rms_norm(down(gate(functional.silu)(up(normed))), gain, 0.5), total
 
     nodes = compiled(block, torch.randn(7, HIDDEN), torch.randn(7, HIDDEN))
-    assert names(nodes) == ["rms_norm_quantize", "gemm", "gemm", "rms_norm_quantize"]
+    assert names(nodes) == ["rms_norm_quantize", "gemm_quantized" if a_quant else "gemm", "gemm", "rms_norm_quantize"]
     assert (nodes[0].args[3] is None) == (a_quant is None)
 
 

@@ -38,9 +38,8 @@ class Problem:
 
     @property
     def out_columns(self) -> int:
-        if self.transposed:
-            return self.m
-        return self.n // 2 if self.activation and self.activation.is_gated else self.n
+        sums = self.m if self.transposed else self.n
+        return sums // 2 if self.activation and self.activation.is_gated else sums
 
     @property
     def groups(self) -> int:

@@ -105,7 +105,12 @@ class KernelProblem:
     @property
     def halves(self) -> int:
         """How many parts of B a tile takes its rows from."""
-        return 2 if self.activation and self.activation.gate == "halves" else 1
+        return 2 if self.activation and self.activation.gate == "halves" and not self.transposed else 1
+
+    @property
+    def token_halves(self) -> int:
+        """The same of A, which has the gate if the operands have traded places."""
+        return self.rows_per_output if self.transposed else 1
 
     @property
     def rows_per_output(self) -> int:

@@ -38,6 +38,16 @@ struct OuterScales<halves, false> {
 template <class Problem>
 using OuterScalesOf = OuterScales<halves_of(Problem::activation), Problem::B::has_outer_scales>;
 
+template <class Problem>
+CK_DEVICE float activated(float x, float up) {
+  if constexpr (requires { Problem::clamp; }) {
+    constexpr Clamp clamp = Problem::clamp;
+    return swiglu_with(clamp, x, up);
+  } else {
+    return activate<Problem::activation>(x, up);
+  }
+}
+
 // Finishes a lane's two adjacent rows of B, and under a gated activation the same rows of the second half.
 // Making one loads its biases, so a pipeline does that before its main loop, or else calls prefetch() there.
 template <class Problem, auto policy>
@@ -77,9 +87,9 @@ class ActivationEpilogue : public OuterScalesOf<Problem> {
     const auto biased = [&](int half, int row) {
       return this->scaled((half ? second : first)[2 * row + token], half, row) + bias_of(half, row);
     };
-    const auto output = [&](int row) { return activated(biased(0, row), biased(halves - 1, row)); };
+    const auto output = [&](int row) { return activated<Problem>(biased(0, row), biased(halves - 1, row)); };
     if constexpr (rows_per_column == 2) {
-      return {narrow<Out>(activated(biased(0, 0), biased(0, 1)), 0)[0]};
+      return {narrow<Out>(activated<Problem>(biased(0, 0), biased(0, 1)), 0)[0]};
     } else {
       return narrow<Out>(output(0), output(1));
     }
@@ -117,15 +127,6 @@ class ActivationEpilogue : public OuterScalesOf<Problem> {
   int n;
 
  private:
-  static CK_DEVICE float activated(float x, float up) {
-    if constexpr (requires { Problem::clamp; }) {
-      constexpr Clamp clamp = Problem::clamp;
-      return swiglu_with(clamp, x, up);
-    } else {
-      return activate<Problem::activation>(x, up);
-    }
-  }
-
   typename Problem::Bias bias[halves][2];
 };
 

@@ -10,7 +10,7 @@ namespace ck_bquant {
 // The scheduler says which tiles a block computes, the pipeline sums them, and the epilogue finishes them.
 template <class Problem, auto policy, template <class, auto, class, class> class Pipeline,
           template <auto, int> class Scheduler, template <class, auto> class Epilogue>
-using GemmKernel = Pipeline<Problem, policy, Scheduler<policy, policy.tile.n / halves_of(Problem::activation)>,
-                            Epilogue<Problem, policy>>;
+using GemmKernel =
+    Pipeline<Problem, policy, Scheduler<policy, policy.tile.n / halves_of_b<Problem>>, Epilogue<Problem, policy>>;
 
 }  // namespace ck_bquant

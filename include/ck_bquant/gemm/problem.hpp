@@ -26,6 +26,12 @@ struct Layouts {
   bool aligned_out_rows = false;  // out is row-major, and its rows start and end on 16 bytes
 };
 
+// A gated activation takes a tile's rows from both halves of the caller's weights.
+template <class Problem>
+inline constexpr int halves_of_a = Problem::is_swapped ? halves_of(Problem::activation) : 1;
+template <class Problem>
+inline constexpr int halves_of_b = halves_of(Problem::activation) / halves_of_a<Problem>;
+
 // Dense in memory, and quantized by the kernel.
 template <class Dense, class SchemeType>
 struct QuantizedOnLoad {
@@ -96,6 +102,12 @@ struct Work {
   int a_shift = 0;  // for moe/slots.hpp: the rows of A lie this much further on than those of the output
   const u8 *m_flags = nullptr, *n_flags = nullptr;  // for shift/gemms.hpp: which rows of A and of B have outputs
 };
+
+// Where one of the `halves` of a tile starts in A. Work counts the rows of all halves.
+template <int halves>
+CK_DEVICE int first_row_of_a(const GemmArgs& args, const Work& work, int half) {
+  return u32(work.m) / halves + half * (u32(args.m) / halves);
+}
 
 // B as one piece of work sees it.
 template <class B>

@@ -123,6 +123,7 @@ class Hopper(Pipeline):
             (c.waves in (4, 8, 12, 16), "4, 8, 12 or 16 waves"),
             (c.n in (16 * c.waves, 32 * c.waves) and c.n <= 256, "n of 16 or 32 for each wave, up to 256"),
             (c.k in (64, 128, 256) and c.k * p.token_bytes >= 128, "k of 128 or 256, or 64 for 16-bit A"),
+            (p.token_halves == 1 or c.m in (32, 64, 128, 256), "m of 32, 64, 128 or 256, for a gate under swap"),
             (2 <= c.stages <= 32, "2 to 32 stages"),
             (
                 c.split_k <= 8 and c.multicast <= 2 and 1 in (c.split_k, c.multicast),
@@ -250,8 +251,8 @@ class Hopper(Pipeline):
         assert a is not None
         assert b is not None
         rows, width = (c.m, c.k) if p.a_layout is Layout.along_k else (c.k, c.m)
-        tokens = _tensor_map("a", a, p.token_bytes, rows // c.multicast, width * p.token_bytes)
-        has_short_tile = p.a_layout is Layout.along_k and not p.is_grouped
+        tokens = _tensor_map("a", a, p.token_bytes, rows // max(c.multicast, p.token_halves), width * p.token_bytes)
+        has_short_tile = p.a_layout is Layout.along_k and not p.is_grouped and p.token_halves == 1
         maps = _with_short_tile(tokens, a.rows, rows) if has_short_tile else [tokens]
         half = c.n // p.halves
         if p.b_layout is Layout.across_k:
@@ -261,9 +262,10 @@ class Hopper(Pipeline):
             weights = _tensor_map("b", b, item, rows, self.weight_bytes(half // rows, c.k), swizzled=item == 1)
             maps += _with_short_tile(weights, b.rows // p.halves, rows)
         if layout.stages_out and not p.out_quant:
-            rows, width = (problem.n, problem.m) if p.transposed else (problem.m, problem.out_columns)
+            rows, width = problem.n if p.transposed else problem.m, problem.out_columns
             out = ByteMatrix(rows, width * 2, max(problem.out.strides[0], width) * 2)
-            rows, width = (c.m, c.n // p.rows_per_output // layout.warpgroups)[:: -1 if p.transposed else 1]
+            rows, width = (c.n // layout.warpgroups, c.m) if p.transposed else (c.m, c.n // layout.warpgroups)
+            width //= p.rows_per_output
             maps.append(_tensor_map("out", out, 2, _GROUPED_BOX_ROWS if p.is_grouped else rows, width * 2))
         return tuple(maps)
 
@@ -309,7 +311,8 @@ def swapped(chain: Chain) -> Chain:
 
 def _can_swap(problem: Problem) -> bool:
     types = KernelProblem.of(problem)
-    is_plain = not (problem.offsets or problem.activation or problem.out_quant) and types.aligned_out_rows
+    is_interleaved = problem.activation and problem.activation.gate == "interleaved"
+    is_plain = not (problem.offsets or is_interleaved or problem.out_quant) and types.aligned_out_rows
     weights_fit = is_tuned_fp8(types.b) and types.b_layout is Layout.along_k and b_matrix(problem.b) is not None
     has_few_scales = types.b.block_rows % 32 == 0 or types.b.block_k == WHOLE_AXIS
     return (

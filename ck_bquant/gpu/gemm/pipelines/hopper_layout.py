@@ -119,7 +119,7 @@ class HopperLayout:
         a = self.problem.a
         if not isinstance(a, QuantizedType) or (self.problem.is_grouped and a.block_rows != WHOLE_AXIS):
             return 1
-        band = math.gcd(self.config.m, a.block_rows)
+        band = math.gcd(self.config.m // self.problem.token_halves, a.block_rows)
         return band if band >= 16 else 1
 
     @property
@@ -221,8 +221,9 @@ class HopperLayout:
     def fixed_bytes(self) -> int:
         """The writer's buffer and barriers, and the queue of work."""
         c, p = self.config, self.problem
-        items = self.slabs // p.halves * c.m // FRAGMENT_TOKENS
-        inboxes = ceil_div(items, c.split_k) * (c.split_k - 1) * p.halves * FRAGMENT_BYTES * c.waves
+        halves = p.halves * p.token_halves
+        items = self.slabs * c.m // FRAGMENT_TOKENS // halves
+        inboxes = ceil_div(items, c.split_k) * (c.split_k - 1) * halves * FRAGMENT_BYTES * c.waves
         buffer = c.m * c.n // p.rows_per_output * 2 if self.stages_out else max(inboxes, 16)
         return buffer + 8 * c.waves + _QUEUE_BYTES
 

@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 
 from ck_bquant.integrations.vllm.fusion.activations import fuse_activations
 from ck_bquant.integrations.vllm.fusion.norms import fuse_norms
+from ck_bquant.integrations.vllm.fusion.quantizers import fuse_quantizers
 
 logger = init_logger("vllm.ck_bquant")
 
@@ -23,7 +24,7 @@ class FusionPass(InductorPass):
     def __call__(self, graph: Graph) -> None:
         if self.users:
             self.users(graph)
-        if counts := Counter(fuse_activations(graph) + fuse_norms(graph)):
+        if counts := Counter(fuse_activations(graph) + fuse_norms(graph) + fuse_quantizers(graph)):
             logger.info("ck_bquant fused %s", ", ".join(f"{count} {name}" for name, count in counts.items()))
 
     def uuid(self) -> str:

@@ -29,6 +29,7 @@ def call_before(place: Node, op: Any, *arguments: Any) -> Node:
     tensors = [fake(each) for each in node.all_input_nodes]
     with torch._guards.detect_fake_mode(tensors):  # type: ignore[union-attr]
         node.meta["val"] = op(*map_arg(arguments, fake))
+    _note_inputs(node)
     return node
 
 
@@ -41,4 +42,9 @@ def update(node: Node, changes: Mapping[str, Any]) -> None:
     """`changes` has arguments by their names."""
     arguments = arguments_of(node) | dict(changes)
     node.args, node.kwargs = tuple(arguments[name] for name in names_in(node.target)), {}
-    node.meta["eager_input_vals"] = map_arg(node.args, fake), {}  # Inductor fits the arguments to these
+    _note_inputs(node)
+
+
+def _note_inputs(node: Node) -> None:
+    """Inductor fits the arguments' strides and lengths to these."""
+    node.meta["eager_input_vals"] = map_arg(node.args, fake), {}

@@ -4,8 +4,8 @@ import torch
 from torch.fx import Graph, Node
 
 from ck_bquant.formats import ACTIVATION_DTYPES
-from ck_bquant.integrations.vllm.fusion.nodes import GEMM, arguments_of, call_before, fake, names_in, results_of, update
-from ck_bquant.ops.tracing.arguments import flat_operand, result_from, scheme_from
+from ck_bquant.integrations.vllm.fusion.nodes import arguments_of, call_before, fake, results_of
+from ck_bquant.integrations.vllm.fusion.quantizers import shared_a_quant, take_quantized
 
 _NORM = torch.ops.ck_bquant.rms_norm_quantize.default
 
@@ -37,7 +37,7 @@ def _replace(norm: Node) -> str:
     residual = arguments.get("x_residual")
     normed = [user for user in norm.users if user.args[1] == 0] if residual else [norm]
     totals = [user for user in norm.users if user.args[1] == 1] if residual else []
-    scheme = _shared_a_quant(normed)
+    scheme = shared_a_quant(normed)
     ours = call_before(norm, _NORM, arguments["x"], residual, arguments["weight"], scheme, arguments["epsilon"], None)
     results = results_of(ours, norm)
     for node in totals:
@@ -46,26 +46,7 @@ def _replace(norm: Node) -> str:
         if scheme is None:
             node.replace_all_uses_with(results[0])
         for gemm in list(node.users):
-            _take_quantized(gemm, results, scheme)
+            take_quantized(gemm, results, scheme)
     for node in dict.fromkeys((*normed, *totals, norm)):
         graph.erase_node(node)
     return f"{'add_' if residual else ''}rms_norm{'_quantize' if scheme else ''}"
-
-
-def _shared_a_quant(normed: list[Node]) -> str | None:
-    """None unless all that read the result are GEMMs that quantize it alike."""
-    schemes = {
-        arguments_of(user)["a_quant"] if user.target is GEMM and user.args[0] is node else None
-        for node in normed
-        for user in node.users
-    }
-    return schemes.pop() if len(schemes) == 1 else None
-
-
-def _take_quantized(gemm: Node, parts: list[Node], scheme: str | None) -> None:
-    dense = fake(arguments_of(gemm)["a"])
-    flat = flat_operand("a", result_from([fake(part) for part in parts], dense.shape[1], scheme_from(scheme)))
-    nodes = {id(fake(part)): part for part in parts}
-    changes = {name: nodes.get(id(value), value) for name, value in zip(names_in(GEMM), flat, strict=False)}
-    rows = call_before(gemm, torch.ops.aten.sym_size.int, parts[0], 0)
-    update(gemm, changes | {"a_shape": [rows, int(dense.shape[1])], "a_quant": None})

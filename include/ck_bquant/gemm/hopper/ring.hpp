@@ -45,7 +45,7 @@ struct Ring {
   using B = typename Problem::B;
   using Token = typename TokenTraits<A>::Stored;
   static constexpr bool is_fp8 = TokenTraits<A>::is_scaled;
-  static constexpr int halves = halves_of(Problem::activation);
+  static constexpr int halves = halves_of_b<Problem>, token_halves = halves_of_a<Problem>;
   static constexpr int half_rows = tile.n / halves;
 
   static constexpr bool tokens_across_k = Problem::layouts.a == Layout::across_k;

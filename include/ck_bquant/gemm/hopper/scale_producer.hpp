@@ -48,10 +48,11 @@ class ScaleProducer {
         return WorkWeights<B>{args, work}.scale_cursor(first / Ring::half_rows, row, work.k);
       });
       TokenStream token_stream([&](int t) {
-        return ScaleCursor<A>(
-            args.a_scales, {},
-            {int(work.m + (t * threads + thread) % token_scales_per_run * policy.band_tokens), work.k},
-            {work.m_end, work.k_end});
+        constexpr u32 per_half = token_scales_per_run / Ring::token_halves;
+        const u32 index = t * threads + thread;
+        const int first = first_row_of_a<Ring::token_halves>(args, work, index / per_half % Ring::token_halves);
+        return ScaleCursor<A>(args.a_scales, {}, {int(first + index % per_half * policy.band_tokens), work.k},
+                              {work.m_end, work.k_end});
       });
       if constexpr (Problem::is_swapped) {
         token_stream.prefetch(thread);

@@ -6,11 +6,12 @@
 namespace ck_bquant::hopper {
 
 // The boxes that make up one operand's tiles. `shares` blocks load a whole tile together; the first loads a short one.
-template <class Tile, int element_bytes, int shares>
+// A tile of two `halves` is never short, and takes its second half from `gap` rows further on.
+template <class Tile, int element_bytes, int shares, int halves = 1>
 class TileBoxes {
  public:
-  CK_DEVICE TileBoxes(const OperandMaps& maps, int rows_left)
-      : rows(min(rows_left, Tile::rows)), map(rows < Tile::rows ? maps.short_tile : maps.whole) {}
+  CK_DEVICE TileBoxes(const OperandMaps& maps, int rows_left, int gap = 0)
+      : rows(min(rows_left, Tile::rows)), gap(gap), map(rows < Tile::rows ? maps.short_tile : maps.whole) {}
 
   CK_DEVICE int bytes() const { return rows * Tile::row_bytes; }
 
@@ -36,11 +37,16 @@ class TileBoxes {
     const int first_row = shares == 1 ? 0 : arch::cluster_rank() * (Tile::rows / shares);
     if (rows == 0 || (first_row != 0 && rows < Tile::rows)) return;
     CK_UNROLL
-    for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width)
-      visit(Tile::offset(0, byte) + first_row * Tile::panel_width, x + byte / element_bytes, y + first_row);
+    for (int box = 0; box < ceil_div(halves, shares); ++box) {
+      const int row = first_row + box * (Tile::rows / halves);
+      const int from = halves == 1 ? y + row : row == 0 ? y : y + gap;
+      CK_UNROLL
+      for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width)
+        visit(Tile::offset(0, byte) + row * Tile::panel_width, x + byte / element_bytes, from);
+    }
   }
 
-  int rows;
+  int rows, gap;
   const arch::TensorMap& map;
 };
 
@@ -57,12 +63,15 @@ class TileProducer {
   // stage lasts long, two cover the wait for the first.
   static constexpr bool starts_gently = Ring::has_terms && policy.tile.m >= 128 && !Problem::is_grouped;
 
+  // A group's tiles run on into the next group's tokens.
+  static constexpr bool has_short_tokens = !Ring::tokens_across_k && !Problem::is_grouped && Ring::token_halves == 1;
+
   // The operands of one piece of work.
   class Source {
    public:
-    // A group's tiles run on into the next group's tokens.
     CK_DEVICE Source(const Args& args, const Work& work)
-        : tokens(args.a_maps, Ring::tokens_across_k || Problem::is_grouped ? TokenTile::rows : work.m_end - work.m),
+        : tokens(args.a_maps, has_short_tokens ? work.m_end - work.m : TokenTile::rows,
+                 args.gemm.m / Ring::token_halves),
           weights(args.b_maps, weights_across_k ? WeightTile::rows : Weights::tile_row(max(work.n_end - work.n, 0))),
           args(args.gemm),
           work(work) {}
@@ -72,7 +81,7 @@ class TileProducer {
     // The caller's weights, that is.
     CK_DEVICE void prefetch_weights(int k) const {
       if constexpr (Problem::is_swapped) {
-        tokens.prefetch(k, work.m);
+        tokens.prefetch(k, first_token());
       } else {
         for_each_half(k, [&](int, int x, int y) { weights.prefetch(x, y); });
       }
@@ -81,10 +90,12 @@ class TileProducer {
     CK_DEVICE void load(typename Ring::StageTiles& stage, int k, arch::Barrier& full) const {
       full.arrive_expecting(Ring::halves * weights.bytes() + tokens.bytes());
       for_each_half(k, [&](int half, int x, int y) { weights.load(stage.weights[half], x, y, work.group, full); });
-      tokens.load(stage.tokens, Ring::tokens_across_k ? work.m : k, Ring::tokens_across_k ? k : work.m, 0, full);
+      tokens.load(stage.tokens, Ring::tokens_across_k ? work.m : k, Ring::tokens_across_k ? k : first_token(), 0, full);
     }
 
    private:
+    CK_DEVICE int first_token() const { return first_row_of_a<Ring::token_halves>(args, work, 0); }
+
     template <class Visit>
     CK_DEVICE void for_each_half(int k, Visit visit) const {
       CK_UNROLL
@@ -95,7 +106,7 @@ class TileProducer {
       }
     }
 
-    TileBoxes<TokenTile, sizeof(typename Ring::Token), policy.multicast> tokens;
+    TileBoxes<TokenTile, sizeof(typename Ring::Token), policy.multicast, Ring::token_halves> tokens;
     TileBoxes<WeightTile, weight_element_bytes, 1> weights;
     const GemmArgs& args;
     const Work& work;

@@ -11,10 +11,11 @@ namespace ck_bquant::hopper {
 template <int slabs, int fragment_count, class EpilogueType>
 struct WaveResult {
   using Epilogue = EpilogueType;
-  static constexpr int fragments = fragment_count, halves = Epilogue::halves;
-  static constexpr int units = slabs / halves, items = units * fragments;
+  static constexpr int halves = Epilogue::halves, slab_halves = Epilogue::is_transposed ? 1 : halves;
+  static constexpr int units = slabs / slab_halves, fragments = fragment_count * slab_halves / halves;
+  static constexpr int items = units * fragments;
 
-  Accumulator sums[slabs][fragments];
+  Accumulator sums[slabs][fragment_count];
   Epilogue epilogues[units];
   u32 first_rows[units], row_step;
 
@@ -23,7 +24,7 @@ struct WaveResult {
     row_step = step;
     CK_UNROLL
     for (int unit = 0; unit < units; ++unit) {
-      first_rows[unit] = first_row_of_slab(unit * halves);
+      first_rows[unit] = first_row_of_slab(unit * slab_halves);
       if constexpr (Epilogue::is_transposed) {
         epilogues[unit] = {work, int(first_rows[unit]), step};
       } else {
@@ -33,14 +34,17 @@ struct WaveResult {
     if constexpr (Epilogue::is_transposed) {
       if (!args.bias.data || u32(arch::block_index()) % Epilogue::split_k != 0) return;
       CK_UNROLL
-      for (int item = 0; item < items; ++item) {
-        Epilogue::add_bias(args, work, item % fragments, at(item, 0));
-        if (item % 4 == 3) arch::sync_wave();  // or all the loads would go first, and spill
+      for (int i = 0; i < items * halves; ++i) {
+        Epilogue::add_bias(args, work, i / halves % fragments, i % halves, at(i / halves, i % halves));
+        if (i % 4 == 3) arch::sync_wave();  // or all the loads would go first, and spill
       }
     }
   }
 
-  CK_DEVICE Accumulator& at(int item, int half) { return sums[item / fragments * halves + half][item % fragments]; }
+  CK_DEVICE Accumulator& at(int item, int half) {
+    if constexpr (Epilogue::is_transposed) return sums[item / fragments][half * fragments + item % fragments];
+    return sums[item / fragments * halves + half][item % fragments];
+  }
   CK_DEVICE auto finish(int item, int token) {
     return epilogues[item / fragments].finish(at(item, 0), at(item, halves - 1), token);
   }
@@ -81,8 +85,9 @@ class StagedWriter {
     return warpgroup_waves;
   }();
   static constexpr int team_threads = team_waves * arch::wave_size, team_columns = team_waves * wave_columns;
-  using Tile = conditional<Epilogue::is_transposed, SharedTile<team_columns, policy.tile.m * sizeof(Out)>,
-                           SharedTile<policy.tile.m, team_columns * sizeof(Out)>>;
+  using Tile =
+      conditional<Epilogue::is_transposed, SharedTile<team_columns, policy.tile.m / Epilogue::halves * sizeof(Out)>,
+                  SharedTile<policy.tile.m, team_columns * sizeof(Out)>>;
   static constexpr int box_rows = is_grouped ? 16 : Tile::rows;
 
  public:
@@ -106,7 +111,7 @@ class StagedWriter {
     const int rows = min(work.m_end - work.m, policy.tile.m);
     const int boxes = quantizes ? 0 : is_grouped ? rows / box_rows : 1;
     if (thread < boxes) {
-      const int x = Epilogue::is_transposed ? work.m : first_column,
+      const int x = Epilogue::is_transposed ? work.m / Epilogue::halves : first_column,
                 y = Epilogue::is_transposed ? first_column : work.m;
       CK_UNROLL
       for (int byte = 0; byte < Tile::row_bytes; byte += Tile::panel_width) {
