@@ -119,6 +119,9 @@ def test_a_dense_models_shapes(tmp_path):
         ({"tp": 4}, [(64, 256), (32, 256), (256, 64), (160, 256), (256, 160)]),
     ):
         assert sizes_of(config, tmp_path, **options) == {(2, n, k, 0, "none") for n, k in expected}
+    assert sizes_of(config, tmp_path, fused=True) ^ sizes_of(config, tmp_path, vllm=True) == {
+        (2, 1280, 256, 0, activation) for activation in ("none", "swiglu")
+    }
     with pytest.raises(ValueError, match="expected a tp that divides"):
         sizes_of(config, tmp_path, tp=3)
 

@@ -29,6 +29,7 @@ def tune(
     tp: workloads.TpOption = 1,
     tokens: workloads.TokensOption = None,
     fused: workloads.FusedOption = False,
+    vllm: workloads.VllmOption = False,
     scheme: workloads.SchemesOption = None,
     a_quant: workloads.AQuantsOption = None,
     dtype: workloads.DtypesOption = None,
@@ -45,7 +46,7 @@ def tune(
 ) -> None:
     """Find the fastest correct config for each shape, and save it for later GEMMs."""
     shapes = workloads.chosen_shapes(
-        files, model, tp, tokens, fused, scheme=scheme, a_quant=a_quant, dtype=dtype, layout=layout
+        files, model, tp, tokens, fused, vllm, scheme=scheme, a_quant=a_quant, dtype=dtype, layout=layout
     )
     if dry_run:
         console.print("\n".join(map(str, shapes)), soft_wrap=True)

@@ -27,6 +27,7 @@ def warm(
     tp: workloads.TpOption = 1,
     tokens: workloads.TokensOption = None,
     fused: workloads.FusedOption = False,
+    vllm: workloads.VllmOption = False,
     scheme: workloads.SchemesOption = None,
     a_quant: workloads.AQuantsOption = None,
     dtype: workloads.DtypesOption = None,
@@ -39,7 +40,7 @@ def warm(
     from ck_bquant.tuning.operands import problem_of
 
     shapes = workloads.chosen_shapes(
-        files, model, tp, tokens, fused, scheme=scheme, a_quant=a_quant, dtype=dtype, layout=layout
+        files, model, tp, tokens, fused, vllm, scheme=scheme, a_quant=a_quant, dtype=dtype, layout=layout
     )
     place = torch.device("cuda", 0) if arch else device_named(device)
     if place.type != "cuda":

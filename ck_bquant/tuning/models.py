@@ -23,7 +23,6 @@ _SPLIT_ALONG_K = ("o_proj", "out_proj", "down_proj", "dense", "dense_4h_to_h", "
 _NOT_SPLIT = ("q_a_proj", "kv_a_proj_with_mqa", "gate", "router", "layer", "shared_expert_gate")
 _KEY_VALUE = ("k_proj", "v_proj")
 _GATES = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu", "gelu_pytorch_tanh": "geglu_tanh"}
-"""For experts that `quantize_model` does not know."""
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts")
 
 
@@ -34,6 +33,7 @@ def model_shapes(
     tokens: Sequence[int] = TOKENS,
     a_quants: Sequence[str] = (NONE,),
     fused: bool = False,
+    vllm: bool = False,
 ) -> pd.DataFrame:
     """The GEMMs of a language model, as `sweep` takes them. No weights are loaded.
 
@@ -43,17 +43,18 @@ def model_shapes(
         tokens: The values of M. Experts get top-k rows for each token.
         a_quants: How activations are quantized; "none" leaves them as they are.
         fused: Whether layers that share an input are one GEMM, as after `fuse`.
+        vllm: Whether they are as the vLLM plugin runs them: joined, and with the steps between them fused in.
     """
     if type(tp) is not int or tp < 1:
         raise ValueError(f"tp is {tp!r}; expected a whole number of at least 1")
     config, network = _skeleton(model)
-    layers = [*_linear_layers(network, config, tp, fused), *_expert_layers(network, config, tp)]
+    layers = [*_linear_layers(network, config, tp, fused or vllm, vllm), *_expert_layers(network, config, tp)]
     if not layers:
         raise ValueError(f"the model {model!r} has no linear layers or experts; expected some to tune")
     shapes = (
         shape
         for layer, a_quant, count in itertools.product(dict.fromkeys(layers), a_quants, tokens)
-        for shape in _with_a_quant(replace(layer, m=layer.m * count), a_quant.lower())
+        for shape in _with_a_quant(replace(layer, m=layer.m * count), a_quant.lower(), vllm)
     )
     # What stays empty is the caller's to choose.
     frame = pd.DataFrame([asdict(shape) for shape in shapes]).drop(columns=["scheme", "layout"])
@@ -70,7 +71,7 @@ def _skeleton(model: str) -> tuple[Any, torch.nn.Module]:
         raise ValueError(f"cannot read the config of the model {model!r}: {error}") from error
 
 
-def _linear_layers(network: torch.nn.Module, config: Any, tp: int, fused: bool) -> Iterator[Shape]:
+def _linear_layers(network: torch.nn.Module, config: Any, tp: int, fused: bool, has_gates: bool) -> Iterator[Shape]:
     """For one token."""
     for parent in network.modules():
         linears = ((name, child) for name, child in parent.named_children() if isinstance(child, torch.nn.Linear))
@@ -78,8 +79,9 @@ def _linear_layers(network: torch.nn.Module, config: Any, tp: int, fused: bool) 
         for names in USUAL_GROUPS:
             if fused and all(name in sizes for name in names):
                 parts = [sizes.pop(name) for name in names]
-                yield Shape(1, sum(n for n, _ in parts), parts[0][1])
-        yield from (Shape(1, n, k) for n, k in sizes.values())
+                sizes["gate_up_proj" if "gate_proj" in names else names[0]] = sum(n for n, _ in parts), parts[0][1]
+        for name, (n, k) in sizes.items():
+            yield Shape(1, n, k, activation=_gate_of(config) if has_gates and name == "gate_up_proj" else NONE)
 
 
 def _shard(name: str, layer: torch.nn.Linear, config: Any, tp: int) -> tuple[int, int]:
@@ -102,11 +104,15 @@ def _expert_layers(network: torch.nn.Module, config: Any, tp: int) -> Iterator[S
         experts, hidden, top_k = len(down), config.hidden_size, _top_k(config)
         width = _part("each expert", ceil_div(down[0].numel(), hidden), tp)
         layout = experts_layout(module)
-        gate = layout.activation.kind if layout else _GATES.get(getattr(config, "hidden_act", ""), NONE)
+        gate = layout.activation.kind if layout else _gate_of(config)
         if layout and isinstance(layout.activation, TorchActivation):
             gate = NONE
         yield Shape(top_k, 2 * width, hidden, groups=experts, activation=gate)
         yield Shape(top_k, hidden, width, groups=experts)
+
+
+def _gate_of(config: Any) -> str:
+    return _GATES.get(getattr(config, "hidden_act", ""), NONE)
 
 
 def _top_k(config: Any) -> int:
@@ -122,9 +128,9 @@ def _part(name: str, size: int, parts: int) -> int:
     return size // parts
 
 
-def _with_a_quant(shape: Shape, a_quant: str) -> list[Shape]:
-    """A layer of experts quantizes as it gathers, and again after its first GEMM or before its second."""
-    if a_quant == NONE or not shape.groups:
+def _with_a_quant(shape: Shape, a_quant: str, is_chained: bool) -> list[Shape]:
+    """Experts and chained layers get their input quantized, and quantize after the first GEMM or before the second."""
+    if a_quant == NONE or not (shape.groups or is_chained):
         return [replace(shape, a_quant=a_quant)]
     given = replace(shape, dtype=a_quant)
     return [given, replace(shape, a_quant=a_quant) if shape.activation == NONE else replace(given, out_quant=a_quant)]
