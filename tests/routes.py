@@ -58,6 +58,7 @@ def routes_of(config):
 
 CPU = Route("cpu")
 PORTABLE, DECODE, HOPPER = map(routes_of, ("portable", "decode", "hopper"))
+VENDOR = routes_of("vendor")
 ROUTES = [CPU, *PORTABLE, *DECODE, *HOPPER]
 PLANNED = [CPU, Route("sm_80"), Route("sm_90a"), Route("gpu")]
 AMD = [Route("gfx942"), Route("gfx950")]

@@ -169,7 +169,7 @@ def test_a_transposed_weight_is_refused_at_every_m(operands, m):
 @pytest.mark.parametrize(
     ("config", "case", "need"),
     [
-        ("hopper", CASE.but(a="fp32"), "A in bf16, fp16 or FP8"),
+        ("vendor_n100", CASE, "a multiple of 256"),
         ("hopper", CASE.but(block=(48, 1)), "multiples of 32 along K"),
         ("hopper", CASE.but(storage="odd"), "start on 16 bytes"),
         ("decode", CASE.but(layout="RRR"), "contiguous along K"),

@@ -46,6 +46,7 @@ def plan_for(arch, formats, m, shape, config=None):
 @pytest.mark.parametrize("formats", FORMATS, ids=str)
 def test_small_and_large_batches_get_pipelines_of_their_own(arch, formats):
     chosen = {plan_for(arch, formats, m, shape).explanations[0].pipeline for m in TOKENS for shape in LLAMA_SHAPES}
+    chosen -= {"vendor"}
     assert {"decode", "hopper"} == chosen if arch == "sm_90a" else {"decode"} <= chosen <= {"decode", "portable"}
 
 

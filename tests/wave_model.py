@@ -11,6 +11,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 
 from ck_bquant.cpu.backend import CpuBackend
@@ -72,6 +73,12 @@ class Recorder(Machine):
     def bind(self, launches, places):
         self.instances.update(launch.instance for launch in launches)
         return lambda *pointers: None
+
+
+@torch.library.impl("aten::addmm.dtype_out", "CPU")
+def _addmm_into_fp32(start, a, b, out_dtype, *, beta=1, alpha=1, out):
+    """torch has this only for GPUs, and the vendor route calls it."""
+    return torch.addmm(start, a.to(out_dtype), b.to(out_dtype), beta=beta, alpha=alpha, out=out)
 
 
 def model_of(target_name, **target_changes):

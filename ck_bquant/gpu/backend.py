@@ -11,6 +11,7 @@ from ck_bquant.formats import Element
 from ck_bquant.formats.descriptions import Array, Quantized
 from ck_bquant.formats.packing import Shuffle
 from ck_bquant.gpu.gemm.dequantize import append_dequantize
+from ck_bquant.gpu.gemm.finish import append_finish
 from ck_bquant.gpu.gemm.operands import TUNED_BLOCK_K
 from ck_bquant.gpu.gemm.planner import choose, distinct_sizes
 from ck_bquant.gpu.gemm.shuffle import FragmentShuffle
@@ -21,7 +22,7 @@ from ck_bquant.gpu.quant.kernels import QuantKernels
 from ck_bquant.plan.backend import Backend, Multiply, contiguous
 from ck_bquant.plan.experts import Experts
 from ck_bquant.plan.launches import Buffer, Explanation, KernelLaunch, Plan
-from ck_bquant.plan.operands import MOE_INPUTS, MoeOperands
+from ck_bquant.plan.operands import MOE_INPUTS, GemmOperands, MoeOperands
 from ck_bquant.plan.problem import Problem
 from ck_bquant.plan.quantize_config import QuantizeConfig
 from ck_bquant.plan.runner import Places
@@ -103,6 +104,12 @@ class GpuBackend(Backend):
     def align_rows(self, plan: Plan, x: Buffer[Any], holds: Array | Quantized) -> Buffer[Any]:
         copy = self._kernels(plan).align_rows(x, holds) if isinstance(holds, Array) else None
         return copy or super().align_rows(plan, x, holds)
+
+    def split_rows(self, plan: Plan, x: Buffer[Array], holds: Array) -> Buffer[Array]:
+        return self._kernels(plan).split_rows(x, holds)
+
+    def finish(self, plan: Plan, problem: Problem, operands: GemmOperands, sums: Buffer[Array]) -> Buffer[Any]:
+        return append_finish(plan, problem, operands, sums, self.target)
 
     def cast(self, plan: Plan, x: Buffer[Array], dtype: torch.dtype, rule: str) -> Buffer[Array]:
         return self._kernels(plan).cast(x, dtype, rule)

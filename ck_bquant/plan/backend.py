@@ -178,6 +178,14 @@ class Backend:
             return plan.compute("aligned a", holds, QuantTensor.with_aligned_rows, x)
         return plan.compute("aligned a", holds, aligned_rows, x)
 
+    def split_rows(self, plan: Plan, x: Buffer[Array], holds: Array) -> Buffer[Array]:
+        """For Chain.with_split_a."""
+        raise NotImplementedError("this back end plans no such step")
+
+    def finish(self, plan: Plan, problem: Problem, operands: GemmOperands, sums: Buffer[Array]) -> Buffer[Any]:
+        """For Chain.without_epilogue."""
+        raise NotImplementedError("this back end plans no such step")
+
     def cast(self, plan: Plan, x: Buffer[Array], dtype: torch.dtype, rule: str) -> Buffer[Array]:
         """`x` is contiguous and not empty. `rule` names a CastRule of include/ck_bquant/numeric/cast.hpp."""
         raise ValueError(self._refusal)
@@ -251,6 +259,15 @@ class Backend:
                 return out
             case Kind.fold_b:
                 operands = replace(operands, b=plan.compute("folded b", step.inner.b, folded, operands.b))
+            case Kind.finish:
+                sums = self._around(plan, rest, replace(operands, bias=None, out=None), multiply)
+                return self.finish(plan, outer, operands, sums)
+            case Kind.split_a:
+                a = self.split_rows(plan, a, step.inner.a_data.shaped(step.inner.m, step.inner.k))
+                if offsets := operands.offsets:
+                    holds = Array.row_major(offsets.holds.shape, offsets.holds.dtype)
+                    doubled = plan.compute("offsets", holds, lambda ends: ends.clamp(0, outer.m).mul_(2), offsets)
+                    operands = replace(operands, offsets=doubled)
             case Kind.quantize_a:
                 assert outer.a_quant
                 a = self.quantize(plan, a, outer.a_quant)
@@ -270,7 +287,7 @@ def output_of(plan: Plan, problem: Problem, operands: GemmOperands) -> Buffer[An
     shape = (problem.n if problem.transposed else problem.m, problem.out_columns)
     if problem.out_quant:
         return plan.allocate("codes", described_result(problem.out_quant, shape, problem.out.dtype, problem.device))
-    return plan.allocate("product", Array.row_major(shape, problem.out.dtype))
+    return plan.allocate("product", problem.out.shaped(*shape))
 
 
 def contiguous(plan: Plan, x: Buffer[Array]) -> Buffer[Array]:

@@ -27,6 +27,8 @@ class Problem:
     offsets: Strided | None = None
     transposed: bool = False
     """The product is written as the transpose of `out`, and `bias` follows its rows."""
+    exact_weights: bool = False
+    """A is bf16, but the result has the tighter bound, so no kernel may round scaled weights to bf16."""
 
     @property
     def k(self) -> int:

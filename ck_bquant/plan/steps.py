@@ -21,10 +21,12 @@ _ACTIVATION_PASSES = 4
 class Kind(Enum):
     quantize_out = auto()
     activate = auto()
+    finish = auto()
     quantize_a = auto()
     widen_a = auto()
     align_a = auto()
     fold_b = auto()
+    split_a = auto()
     own = auto()
     """The pipeline launches whatever it takes."""
 
@@ -80,6 +82,23 @@ class Chain:
         b, words = described_folded(p.b), "B's outer scales are first multiplied into its scales"
         return self.then(Kind.fold_b, replace(p, b=b), words, 0, fixed_bytes=4 * b.parts["scales"].span_bytes)
 
+    def without_epilogue(self) -> Chain:
+        """Leaves fp32 sums in aligned rows. A kernel then adds the bias, activates and writes the output."""
+        chain = self.without_out_quant()
+        p = chain.problem
+        inner = replace(
+            p, bias=None, activation=None, out=Strided(torch.float32, (aligned_pitch(p.n, torch.float32), 1))
+        )
+        return chain._after(Kind.finish, "fp32 sums are finished afterwards", inner)
+
+    def with_split_a(self) -> Chain:
+        """An fp32 token becomes two in bf16, whose sums are added afterwards."""
+        chain = self.without_epilogue()
+        p = chain.problem
+        a = Strided(torch.bfloat16, (aligned_pitch(p.k, torch.bfloat16), 1))
+        inner = replace(p, m=2 * p.m, a=a, exact_weights=True)
+        return chain.then(Kind.split_a, inner, "A is first split into two terms of bf16", 8 * p.m * (p.k + p.n))
+
     def with_quantized_a(self) -> Chain:
         p = self.problem
         if not (scheme := p.a_quant):
@@ -87,16 +106,24 @@ class Chain:
         inner = replace(p, a=described_result(scheme, (p.m, p.k), p.a_data.dtype, p.device), a_quant=None)
         return self._before(Kind.quantize_a, "A is first quantized", inner)
 
-    def with_dense_a(self) -> Chain:
-        p, scheme = self.problem, self.problem.a_quant
-        if not scheme and not isinstance(p.a, Quantized):
+    def with_dense_a(self, *, may_round: bool = False) -> Chain:
+        """A's values stay exact, unless they `may_round` to bf16 and the result's bound has room for that."""
+        p, scheme, a = self.problem, self.problem.a_quant, self.with_quantized_a().problem.a
+        if not isinstance(a, Quantized):
             return self
         # bf16 holds any code times a power of two. Kernels may then round B to bf16, which a bf16 result allows.
-        is_exact = (scheme.scale_dtype if scheme else p.a.scales.dtype) == E8M0  # type: ignore[union-attr]
-        is_exact &= not (isinstance(p.a, Quantized) and p.a.outer_scales)
-        fits_bf16 = is_exact and (p.out.dtype == torch.bfloat16 or p.b.scales.dtype == E8M0)
-        # If B's values are exact there, A may take the rounding in their place.
-        fits_bf16 |= p.out.dtype == torch.bfloat16 and p.b.element.scales_exactly(p.b.scales.dtype)
+        is_exact = a.scales.dtype == E8M0 and not a.outer_scales
+        b_is_exact = p.b.scales.dtype == E8M0 or p.b.element.scales_exactly(p.b.scales.dtype)
+        b_is_exact &= not (may_round and p.b.outer_scales)  # a panel holds those too
+        # If B's values are exact there, A may take the rounding in their place. Rounding both, and the result, costs
+        # about 2.9e-3 where the errors average out. Those of equal values do not, but bf16 inputs that all equal
+        # their blocks' largest come back as they were.
+        has_few_values = any(each.element.shares_bytes and each.block == (-1, -1) for each in (a, p.b))
+        averages_out = p.a_data.dtype == torch.bfloat16 and not has_few_values
+        if p.out.dtype == torch.bfloat16:
+            fits_bf16 = is_exact or b_is_exact or (may_round and averages_out)
+        else:
+            fits_bf16 = is_exact and b_is_exact
         dtype = torch.bfloat16 if fits_bf16 else torch.float32
         words = f"A is first {'quantized and ' if scheme else ''}widened to {dtype}"
         return self._before(Kind.widen_a, words, replace(p, a=Strided(dtype, (p.k, 1)), a_quant=None))

@@ -61,9 +61,9 @@ class Config:
         return self.split_k * self.multicast
 
     def __str__(self) -> str:
-        """Such as hopper_m64_n128_k128_w8_s4_split2. Fields at their default are left out."""
+        """Such as hopper_m64_n128_k128_w8_s4_split2. Fields at their default or 0 are left out."""
         values = ((field, getattr(self, field.name)) for field in fields(self) if field.name in _ABBREVIATIONS)
-        parts = (f"{_ABBREVIATIONS[field.name]}{value}" for field, value in values if value != field.default)
+        parts = (f"{_ABBREVIATIONS[field.name]}{value}" for field, value in values if value and value != field.default)
         return "_".join((self.pipeline, *parts, *(str(flag.name) for flag in self.route)))
 
     @staticmethod
@@ -76,6 +76,8 @@ class Config:
         matches = [re.fullmatch(r"([a-z]+)([0-9]{1,6})", part) for part in parts]
         values = {field_of[match[1]]: int(match[2]) for match in matches if match and match[1] in field_of}
         required = {field.name for field in fields(Config)[1:] if field.default is MISSING}
+        if values.keys() == {"n"}:  # a pipeline without tiles
+            values, parts = dict.fromkeys(required, 0) | values, list(required)
         if pipeline not in pipelines or len(values) != len(parts) or not required <= values.keys():
             raise ValueError(
                 f"config is {name!r}; expected {', '.join(pipelines)}, or a name like hopper_m64_n128_k128_w8_s4"

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -15,15 +16,26 @@ from ck_bquant.gpu.jit.launch import Launch, instance_in
 from ck_bquant.gpu.structs import Divisor, Packed, TensorView
 from ck_bquant.plan.launches import Buffer, Plan
 
+REGION_GRAIN = 256
+"""A region starts on multiples of this."""
+WINDOW_FACTOR, DOUBTED_OUTPUTS = 2048, 64
+"""As in include/ck_bquant/numeric/fp16_window.hpp."""
 _TILE_ROWS, _TILE_COLUMNS, _THREADS = 32, 256, 128
 _LONGEST_AXIS = 2**30
 _MOST_BLOCKS = 2**24
 """Their threads still fit one launch on AMD's GPUs."""
 
 
+class Doubts(NamedTuple):
+    """A flag for every DOUBTED_OUTPUTS rows, or columns, which is set if one of their values does not fit fp16."""
+
+    flags: Buffer[Array]
+    of_rows: bool
+
+
 class _Args(ctypes.Structure):
     _fields_ = (
-        *((name, TensorView) for name in ("codes", "scales", "zeros", "outer_scales", "out")),
+        *((name, TensorView) for name in ("codes", "scales", "zeros", "outer_scales", "out", "doubts")),
         ("matrix_strides", ctypes.c_int64 * 5),
         *((name, ctypes.c_int32 * 2) for name in ("first", "end")),
         *((name, Divisor) for name in ("tiles_down", "tiles_across")),
@@ -57,29 +69,43 @@ def can_dequantize(x: Quantized) -> bool:
     return (is_whole or not x.shuffle) and max(x.shape) <= _LONGEST_AXIS
 
 
-def dequantize_launch(x: Buffer[Quantized], region: tuple[range, range], out: Buffer[Array]) -> Launch:
-    """The codes of `x` run along its rows. Its region starts on multiples of 256, and goes to the start of `out`."""
+def dequantize_launch(
+    x: Buffer[Quantized],
+    region: tuple[range, range],
+    out: Buffer[Array],
+    *,
+    is_operand: bool = False,
+    doubts: Doubts | None = None,
+) -> Launch:
+    """The codes of `x` run along its rows. Its region goes to the start of `out`.
+
+    With `doubts`, the values are WINDOW_FACTOR times as large. An fp32 operand of a GEMM is rounded to TF32.
+    """
     q, layout = x.holds, out.holds.layout
     order = Layout.shuffled if q.shuffle else Layout.along_k
     types, out_type = QuantizedType.of(q, -1), ACTIVATION_DTYPES[layout.dtype]
+    rounding = "windowed" if doubts else "tf32" if is_operand and layout.dtype == torch.float32 else "nearest"
     instance = instance_in(
         "quant",
         "dequantize",
-        f"dequantize_{q.element.name}_{order}_b{types.block_k}x{types.block_rows}_{out_type}",
-        f"DequantizeKernel<{quantized_type(types)}, Layout::{order}, {out_type}>",
+        f"dequantize_{q.element.name}_{order}_b{types.block_k}x{types.block_rows}_{out_type}_{rounding}",
+        f"DequantizeKernel<{quantized_type(types)}, Layout::{order}, {out_type}, Rounding::{rounding}>",
         threads=_THREADS,
         shared_bytes=_TILE_ROWS * _TILE_COLUMNS * layout.dtype.itemsize,
     )
     parts, tiles = (q.data, q.scales, q.zeros, q.spread_outer_scales, layout), _tiles(*map(len, region))
     struct = _Args(
         *map(TensorView.of, parts),
+        TensorView(None, doubts.of_rows, not doubts.of_rows) if doubts else TensorView(),
         tuple(part.strides[0] if part and len(q.shape) == 3 else 0 for part in parts),
         tuple(axis.start for axis in region),
         tuple(axis.stop for axis in region),
         *map(Divisor.of, tiles),
     )
     addresses = {part: x.address(part) for part in ("scales", "zeros", "outer_scales")}
-    arguments = Packed.of(struct, codes=x.address(), out=out.address(), **addresses)
+    arguments = Packed.of(
+        struct, codes=x.address(), out=out.address(), doubts=doubts.flags.address() if doubts else None, **addresses
+    )
     return Launch.of(instance, math.prod((*q.shape[:-2], *tiles)), arguments)
 
 

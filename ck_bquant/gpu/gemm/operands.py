@@ -67,6 +67,7 @@ class KernelProblem:
     out_quant: Scheme | None = None
     is_grouped: bool = False
     transposed: bool = False
+    exact_weights: bool = False
 
     @staticmethod
     def of(problem: Problem) -> KernelProblem:
@@ -86,6 +87,7 @@ class KernelProblem:
             out_quant=problem.out_quant,
             is_grouped=problem.offsets is not None,
             transposed=problem.transposed,
+            exact_weights=problem.exact_weights,
         )
 
     @property

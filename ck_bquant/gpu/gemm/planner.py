@@ -67,7 +67,11 @@ def _untuned(problem: Problem, target: Target, request: str | None = None) -> Ch
     for kind, route, lowering in lowerings:
         if not lowering.unmet_need:
             left = lowering.chain.problem
-            sizes = Sizes(left.m, rows, left.k) if left.transposed else replace(Sizes.of(left), m=rows)
+            sizes = (
+                Sizes(left.m, rows, left.k)
+                if left.transposed
+                else replace(Sizes.of(left), m=rows * left.m // problem.m)
+            )
             if best := fastest(kind, KernelProblem.of(left), target, sizes):
                 steps_us = _steps_us(lowering.chain, rows_factor=rows / problem.m)
                 timed.append((best[0] + steps_us, replace(best[1], route=route)))

@@ -144,6 +144,14 @@ class QuantKernels:
         self.plan.launches.append(job.over_rows("elementwise", f"Copy<{FLOAT_DTYPES[holds.dtype]}, aligned>"))
         return out
 
+    def split_rows(self, x: Buffer[Array], holds: Array) -> Buffer[Array]:
+        out, shape = self.plan.allocate("split a", holds), x.holds.shape
+        pairs = Operand(Strided(holds.dtype, (2 * holds.layout.strides[0], 1)), out.address())
+        config = _FOR_FEW_VALUES if _has_few_values(shape) else _DEFAULT
+        job = Job(shape, {"x": Operand.of(x), "out": pairs}, span_policy(shape[-1], 1, config), config)
+        self.plan.launches.append(job.over_rows("split_rows", "SplitRows<aligned>"))
+        return out
+
     def _codes(self, scheme: Scheme, shape: tuple[int, ...]) -> Buffer[Quantized]:
         return self.plan.allocate("codes", described_result(scheme, shape, torch.float32, self.device))
 

@@ -4,15 +4,24 @@
 // that a thread reads together need not be neighbours.
 #pragma once
 
+#include "ck_bquant/numeric/fp16_window.hpp"
 #include "ck_bquant/tile/strided_loader.hpp"
 
 namespace ck_bquant::quant {
+
+// A panel for the vendor's GEMM takes one of the last two.
+enum class Rounding {
+  nearest,
+  tf32,      // an instruction that cuts fp32 short then has only the other operand to bias
+  windowed,  // see fp16_window.hpp
+};
 
 // ck_bquant/gpu/gemm/dequantize.py mirrors this struct.
 struct DequantizeArgs {
   TensorView codes, scales, zeros;
   TensorView outer_scales;  // as one for each value
   TensorView out;           // starts at `first`, and has a column stride of 1
+  TensorView doubts;        // over the whole matrix, with a stride of 0 along the axis that a GEMM sums
   struct {
     i64 codes, scales, zeros, outer_scales, out;
   } matrix_strides;
@@ -39,7 +48,7 @@ struct OuterScaledRun : QuantizedRun<B, Geometry> {
   }
 };
 
-template <class B, Layout layout, class Out>
+template <class B, Layout layout, class Out, Rounding rounding>
 class DequantizeKernel {
   static constexpr u32 tile_rows = 32, tile_k = 256;
   using Tile = SharedTile<tile_rows, tile_k * sizeof(Out)>;
@@ -71,6 +80,12 @@ class DequantizeKernel {
                                moved<float>(args.outer_scales, matrix * strides.outer_scales));
       }
     };
+    const auto doubt = [&](int i) {
+      constexpr u32 together = fp16_window::doubted_outputs;
+      const Coordinate at = origin(i);
+      if (at.row < left.row && at.k < left.k)
+        *args.doubts.at<u8>((corner.row | at.row) / together, (corner.k | at.k) / together) = 1;
+    };
     arch::let_next_kernel_start();
     arch::wait_for_previous_kernel();
 
@@ -80,13 +95,13 @@ class DequantizeKernel {
       CK_UNROLL
       for (int i = 0; i < runs; ++i) fetch(loaded[i], origin(i), {longest + tile_k, longest + tile_k});
       CK_UNROLL
-      for (int i = 0; i < runs; ++i) stage(loaded[i], i);
+      for (int i = 0; i < runs; ++i) stage(loaded[i], i, doubt);
     } else {
       CK_UNROLL_BY(2)
       for (int i = 0; i < runs; ++i) {
         Run run;
         fetch(run, origin(i), args.end);
-        stage(run, i);
+        stage(run, i, doubt);
       }
     }
     arch::sync_block();
@@ -125,16 +140,32 @@ class DequantizeKernel {
     return next;
   }
 
-  template <int element = 0>
-  static CK_DEVICE void stage(const Run& run, int i) {
+  static CK_DEVICE float prepared(float value) {
+    if constexpr (rounding == Rounding::windowed) return value * fp16_window::factor;
+    if (rounding == Rounding::nearest || value != value) return value;
+    return bit_cast<float>((bit_cast<u32>(value) + 0x1000) & ~0x1fffu);
+  }
+
+  static CK_DEVICE void stage(const Run& run, int i, auto doubt) {
+    if (stage_from<0>(run, i)) doubt(i);
+  }
+
+  // Whether a value has left the window.
+  template <int element>
+  static CK_DEVICE bool stage_from(const Run& run, int i) {
+    bool loses = false;
     constexpr Coordinate offset = Geometry::offset(element);
     if constexpr (offset.k % 2 == 0) {
       constexpr int next = successor(element);
       const u32 rest = offset_of({run_origin(i).row + offset.row, run_origin(i).k + offset.k});
-      view_as<Vector<Out, 2>>(arch::shared_memory() + Tile::sum(offset_of(thread_origin()), rest)) =
-          narrow<Out>(run[element], run[next]);
+      const Vector<float, 2> values{run[element], run[next]};
+      const auto pair = narrow<Out>(prepared(values[0]), prepared(values[1]));
+      view_as<Vector<Out, 2>>(arch::shared_memory() + Tile::sum(offset_of(thread_origin()), rest)) = pair;
+      if constexpr (rounding == Rounding::windowed)
+        loses = fp16_window::loses(pair[0], values[0]) | fp16_window::loses(pair[1], values[1]);
     }
-    if constexpr (element + 1 < run_length) stage<element + 1>(run, i);
+    if constexpr (element + 1 < run_length) loses |= stage_from<element + 1>(run, i);
+    return loses;
   }
 
   template <class Chunk>

@@ -37,6 +37,7 @@ _RASTERS = (1, 2, 4, 16, 32)
 _PREFETCH_DEPTHS = (0, 256, 512, 1024, 2048, 4096)
 _LONGEST_WITH_PREFETCH_US = 60
 """Beyond this, the microsecond that a prefetch can save is lost in the noise."""
+_MOST_SPLIT_ROWS = 1 << 30
 _FUSABLE = "FP8 in blocks of 32, 64 or 128 along a row, with fp32 or e8m0 scales"
 
 Rule = tuple[bool, str]
@@ -63,6 +64,8 @@ class Pipeline(ABC):
     name: ClassVar[str]
     own_route: ClassVar[Route] = PLAIN
     """What all the routes of this class have."""
+    splits_fp32: ClassVar[bool] = False
+    """Whether it takes fp32 A as two terms of bf16. It must then heed `exact_weights`."""
     dense_scheduler: ClassVar[str] = "PersistentScheduler"
 
     @classmethod
@@ -83,6 +86,7 @@ class Pipeline(ABC):
         needs = [
             (cls.own_route == route & Route.shift, "no shift"),
             *cls.needs(left, target),
+            (not left.exact_weights or left.m < _MOST_SPLIT_ROWS, "M below 2^29 for fp32 A"),
             (Route.qin not in route or _is_fusable(left.a_quant), f"an a_quant of {_FUSABLE}"),
             (Route.qout not in route or _is_fusable(left.out_quant), f"an out_quant of {_FUSABLE}"),
             (
@@ -96,6 +100,8 @@ class Pipeline(ABC):
     def chain(cls, problem: Problem, route: Route) -> Chain:
         """The steps that leave a problem for its kernel."""
         chain = cls._with_a_rounded(problem, route)
+        if cls.splits_fp32 and chain.problem.a_data.dtype == torch.float32 and not chain.problem.a_quant:
+            return chain.with_split_a()
         return chain if cls.reads_a_in_place(chain.problem) else chain.with_aligned_a()
 
     @classmethod
@@ -107,12 +113,17 @@ class Pipeline(ABC):
             chain = chain.without_activation()
         b = QuantizedType.of(chain.problem.b, -2)
         if Route.wide in route or not (a and not a.has_outer_scales and cls.multiplies_fp8(a, b)):
-            return chain.with_dense_a()
+            return chain.with_dense_a(may_round=Route.wide in route and not (a and cls.is_fast_on_fp8(a, b)))
         return chain if Route.qin in route else chain.with_quantized_a()
 
     @staticmethod
     def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
         """Whether it takes this quantized A as it is; any other is widened first."""
+        return False
+
+    @staticmethod
+    def is_fast_on_fp8(a: QuantizedType, b: QuantizedType) -> bool:
+        """If not, the `wide` route may round A to bf16."""
         return False
 
     @staticmethod

@@ -35,6 +35,7 @@ _PREFETCHED_BYTES = 5_000_000
 
 class Decode(Pipeline):
     name = "decode"
+    splits_fp32 = True
     dense_scheduler = "BalancedScheduler"
 
     @staticmethod
@@ -44,6 +45,8 @@ class Decode(Pipeline):
     @staticmethod
     def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
         return is_tuned_fp8(a)
+
+    is_fast_on_fp8 = multiplies_fp8
 
     @staticmethod
     def reads_a_in_place(problem: Problem) -> bool:

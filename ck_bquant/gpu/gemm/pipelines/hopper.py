@@ -42,6 +42,7 @@ _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 
 class Hopper(Pipeline):
     name = "hopper"
+    splits_fp32 = True
 
     @staticmethod
     def routes_for_a(problem: Problem) -> list[Route]:
@@ -56,6 +57,11 @@ class Hopper(Pipeline):
     @staticmethod
     def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
         return is_tuned_fp8(a) and b.element.as_fp8 in ("e4m3", "e5m2")
+
+    @staticmethod
+    def is_fast_on_fp8(a: QuantizedType, b: QuantizedType) -> bool:
+        """Each run of K stops the instruction, to scale its sums."""
+        return Hopper.multiplies_fp8(a, b) and math.gcd(128, a.block_k, b.block_k) == 128
 
     @staticmethod
     def reads_a_in_place(problem: Problem) -> bool:

@@ -107,7 +107,7 @@ class HopperLayout:
         # The direct loop never waits for all its wgmmas, so it wins a close call.
         bonus = self.has_narrow_scales * (1 + SLAB_ROWS * (self.slabs - 1))
         scales_weights = p.a == torch.bfloat16 and 2 * (self.config.m + bonus) > self.scale_run
-        return Scaling.weights if scales_weights else Scaling.partial_sums
+        return Scaling.weights if scales_weights and not p.exact_weights else Scaling.partial_sums
 
     @property
     def has_partial_sums(self) -> bool:
