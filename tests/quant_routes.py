@@ -40,7 +40,8 @@ def raw(tensor):
 
 def assert_same_bytes(actual, expected):
     assert (actual.shape, actual.block, actual.element) == (expected.shape, expected.block, expected.element)
-    for mine, theirs in ((actual.scales, expected.scales), (actual.data, expected.data)):
+    assert actual.parts().keys() == expected.parts().keys()
+    for mine, theirs in reversed(list(zip(actual.parts().values(), expected.parts().values(), strict=True))):
         assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
         assert mine.is_contiguous()
         np.testing.assert_array_equal(raw(mine), raw(theirs))

@@ -16,6 +16,8 @@ def empty(columns, dtype=torch.bfloat16):
 
 CALLS = {
     "rows": lambda: ck.quantize(empty(4096), "mxfp4"),
+    "zeros": lambda: ck.quantize(empty(4096), "int4_g32_zp"),
+    "column_major": lambda: ck.quantize(torch.empty(128, 128).T, "int4_g128"),
     "widest_row": lambda: ck.quantize(empty(32768), "fp8_row"),
     "tensor": lambda: ck.quantize(empty(4096), "fp8_tensor"),
     "given": lambda: ck.quantize(empty(4097), "fp8_tensor", scales=torch.ones(1, 1)),

@@ -104,6 +104,8 @@ class Element(ABC):
 class OffsetInteger(Element):
     """A code stands for itself less a zero."""
 
+    has_quantize_kernels = True
+
     def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         assert self.default_zero is not None
         return codes.to(dtype) - self.default_zero
@@ -115,6 +117,8 @@ class OffsetInteger(Element):
 
 
 class SignedByte(Element):
+    has_quantize_kernels = True
+
     def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return codes.view(torch.int8).to(dtype)
 

@@ -11,4 +11,5 @@ def scheme_type(scheme: Scheme | None) -> str:
         return "void"
     assert scheme.scale_dtype is not None
     size, scale = max(scheme.block[1], WHOLE_AXIS), SCALE_DTYPES[scheme.scale_dtype]
-    return f"Scheme<{scheme.element}, {size}, {scale}, ScaleRounding::{scheme.scale_rounding}>"
+    zero_point = ", true" if scheme.zero_point else ""
+    return f"Scheme<{scheme.element}, {size}, {scale}, ScaleRounding::{scheme.scale_rounding}{zero_point}>"

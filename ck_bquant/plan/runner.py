@@ -142,6 +142,9 @@ def _allocating(name: str, allocation: Allocation, layout: _Layout, device: torc
             return QuantTensor.described_by(holds, new_data(), scales if scales.shape == grid else scales.expand(grid))
 
         return _Line(with_scales, layout.tensors[lender], targets)
-    assert holds.zeros is None, "no kernel writes zeros"
-    assert holds.outer_scales is None, "no kernel writes outer scales"
+    if holds.zeros or holds.outer_scales:
+        makers = {name: allocator(part, device) for name, part in holds.parts.items()}
+        return _Line(
+            lambda: QuantTensor.described_by(holds, **{name: new() for name, new in makers.items()}), targets=targets
+        )
     return _Line(lambda: QuantTensor.described_by(holds, new_data(), new_scales()), targets=targets)

@@ -62,6 +62,8 @@ def poisoned(scales: torch.Tensor, where: torch.Tensor) -> torch.Tensor:
     """A copy of `scales` with NaN in the given places."""
     if scales.dtype == E8M0:
         return scales.view(torch.uint8).masked_fill(where, _E8M0_NAN).view(E8M0)
+    if scales.itemsize > 1:  # a conversion would give another NaN on each device
+        return scales.masked_fill(where, math.nan)
     return scales.float().masked_fill(where, math.nan).to(scales.dtype)
 
 

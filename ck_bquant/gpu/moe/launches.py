@@ -12,7 +12,7 @@ from ck_bquant.formats import FLOAT_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized, Strided
 from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.jit.launch import Instance, Launch, instance_in
-from ck_bquant.gpu.quant.tiling import PIECE, Policy, whole_row_policy
+from ck_bquant.gpu.quant.tiling import PIECE, SCRATCH_BYTES, Policy, whole_row_policy
 from ck_bquant.gpu.structs import Packed, Stack
 from ck_bquant.plan.experts import INPUT_SCALES, Experts
 from ck_bquant.plan.launches import Address, Buffer
@@ -23,7 +23,6 @@ from ck_bquant.scheme import Scheme
 _MAX_TOP_K = 32  # each slot of a token has a lane of one wave
 _MAX_EXPERTS = 4096  # their counts lie in shared memory
 _BINS_STEP = 512
-_SCRATCH_BYTES = 128
 # With a token a block, the time is one thread's chain of instructions. With more, it goes into counting the ids.
 _FOR_FEW_TOKENS, _FOR_MANY_TOKENS = QuantizeConfig(threads=128, pieces=1), QuantizeConfig(threads=512, pieces=2)
 _IDS_IN_FLIGHT = 16
@@ -134,7 +133,7 @@ class Routing:
             rows=to.rows.address(),
             scales=to.rows.address("scales"),
         )
-        instance = _instance("dispatch", parameters, policy.threads, _SCRATCH_BYTES + 4 * (counters + factors))
+        instance = _instance("dispatch", parameters, policy.threads, SCRATCH_BYTES + 4 * (counters + factors))
         return Launch.of(instance, ceil_div(self.tokens, share), arguments)
 
     def combine(

@@ -101,7 +101,9 @@ def _sorted_for(plan: Plan, gate_up: Problem, experts: Experts) -> Sorted:
 
 def _dispatched_scheme(experts: Experts) -> Scheme | None:
     """`a_quant`, if the dispatch kernel does it. Any other is left to the GEMMs."""
-    return experts.a_quant if experts.a_quant and has_row_quantizer(experts.a_quant) else None
+    scheme = experts.a_quant
+    is_served = scheme and scheme.scale_dtype and has_row_quantizer(scheme) and not ELEMENTS[scheme.element].takes_zeros
+    return scheme if is_served else None
 
 
 def _gemms(experts: Experts, rows: int, dtype: torch.dtype, target: Target) -> tuple[Problem, Problem]:

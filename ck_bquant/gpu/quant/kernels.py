@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ck_bquant.base.arithmetic import ceil_div
-from ck_bquant.formats import ACTIVATION_DTYPES, E8M0, ELEMENTS, FLOAT_DTYPES
+from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, FLOAT_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized, Strided
 from ck_bquant.formats.packing import grid_shape
 from ck_bquant.gpu.cxx_types import scheme_type
-from ck_bquant.gpu.quant.launches import Job, Operand, grid_type
+from ck_bquant.gpu.quant.launches import Job, Operand, grid_type, is_column_major
 from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, PIECE, Policy, band_policy, span_policy, whole_row_policy
 from ck_bquant.gpu.sizes import bucket_of
 from ck_bquant.gpu.target import Target
@@ -24,6 +24,7 @@ from ck_bquant.tensor_ops.groups import padded_rows
 
 _MAX_ROWS = 1 << 30  # kernels count rows and thread blocks in 32 bits
 _ROW_GROUP_BAND = 32  # any height serves row-wise blocks
+_TRANSPOSED_BAND = 128  # so that a tile reads whole lines
 _PARTIALS_PER_MULTIPROCESSOR = 8
 _DEFAULT = QuantizeConfig()
 # Up to this many values, a GEMM waits for one thread's chain of instructions rather than for memory.
@@ -50,16 +51,15 @@ class QuantKernels:
         if scales:
             return None if offsets or scheme.outer_scale else self._encode(x, scheme, config, scales)
         scheme = _with_scale_dtype(scheme, x)
-        if offsets or scheme.block[0] in BLOCK_SIDES:
+        if offsets or scheme.block[0] in BLOCK_SIDES or (is_column_major(x.holds) and _is_row_wise(scheme)):
             results = self._in_bands(x, (scheme,), config or _DEFAULT, offsets)
             return results[0] if results else None
         config = config or _before_a_gemm(x, scheme)
         if not (policy := _row_policy(x, scheme, config)):
             return None
         out = self._codes(scheme, x.holds.shape)
-        self._plain_rows(
-            Job(x.holds.shape, {"x": Operand.of(x), **_parts(out)}, policy, config), scheme, scheme.element
-        )
+        job = Job(x.holds.shape, {"x": self._along_rows(x), **_parts(out)}, policy, config)
+        self._plain_rows(job, scheme, scheme.element)
         return out
 
     def quantize_both(
@@ -73,7 +73,7 @@ class QuantKernels:
         if dtype not in ACTIVATION_DTYPES or not (policy := _row_policy(x, scheme, config)):
             return None
         out = self.plan.allocate("values", Array.row_major(x.holds.shape, dtype))
-        job = Job(x.holds.shape, {"x": Operand.of(x), "out": Operand.of(out)}, policy, config)
+        job = Job(x.holds.shape, {"x": self._along_rows(x), "out": Operand.of(out)}, policy, config)
         self._plain_rows(job, scheme, FLOAT_DTYPES[dtype])
         return out
 
@@ -96,11 +96,11 @@ class QuantKernels:
             return None
         dense, total = Array.row_major(shape, dtype), x
         out: Buffer[Any] = self._codes(scheme, shape) if scheme else self.plan.allocate("norm", dense)
-        operands = {"x": Operand.of(x), "weight": Operand.of(weight)}
+        operands = {"x": self._along_rows(x), "weight": Operand.of(weight)}
         operands |= _parts(out) if scheme else {"out": Operand.of(out)}
         if residual:
             total = self.plan.allocate("sum", dense)
-            operands |= {"residual": Operand.of(residual), "sum": Operand.of(total)}
+            operands |= {"residual": self._along_rows(residual), "sum": Operand.of(total)}
         source = f"NormedRows<{FLOAT_DTYPES[dtype]}, aligned, {FLOAT_DTYPES[weight.holds.dtype]}, {str(adds).lower()}>"
         step = _quantize_rows(source, scheme, scheme.element) if scheme else f"StoreRows<{source}>"
         self.plan.launches.append(Job(shape, operands, policy, config).over_rows("quantize_rows", step, eps=eps))
@@ -109,7 +109,13 @@ class QuantKernels:
     def dequantize(self, x: Buffer[Quantized], dtype: torch.dtype) -> Buffer[Array] | None:
         """The result is contiguous along the axis that the codes are."""
         q, swaps = x.holds, x.holds.packed_axis == -2
-        if not q.element.has_quantize_kernels or q.shuffle or q.outer_scales or dtype not in ACTIVATION_DTYPES:
+        if (
+            not q.element.has_quantize_kernels
+            or q.element.is_integer
+            or q.shuffle
+            or q.outer_scales
+            or dtype not in ACTIVATION_DTYPES
+        ):
             return None
         stored = q.transposed if swaps else q
         if stored.data.strides[-1] != 1 or not fits_kernels(stored.shape):
@@ -155,12 +161,24 @@ class QuantKernels:
     def _codes(self, scheme: Scheme, shape: tuple[int, ...]) -> Buffer[Quantized]:
         return self.plan.allocate("codes", described_result(scheme, shape, torch.float32, self.device))
 
+    def _along_rows(self, x: Buffer[Array]) -> Operand:
+        """For a kernel whose tiles have few rows, and which would use little of each line of a column-major input."""
+        if not is_column_major(x.holds) or _has_few_values(x.holds.shape):
+            return Operand.of(x)
+        shape = x.holds.shape
+        out = Operand.of(self.plan.allocate("rows", Array.row_major(shape, x.holds.dtype)))
+        policy = band_policy(_TRANSPOSED_BAND, 1, _DEFAULT)
+        job = Job(shape, {"x": Operand.of(x), "out": out}, policy, _DEFAULT, transposes=True)
+        bands = ceil_div(shape[-2], _TRANSPOSED_BAND)
+        self.plan.launches.append(job.over_bands(f"EvenBands<{_TRANSPOSED_BAND}>", bands, ("Unquantized", "void")))
+        return out
+
     def _in_bands(
         self, x: Buffer[Array], schemes: tuple[Scheme, ...], config: QuantizeConfig, offsets: Buffer[Array] | None
     ) -> list[Buffer[Quantized]] | None:
         """One result for each scheme: at most one with row-wise blocks, and one with taller blocks."""
         shape = x.holds.shape
-        row_wise = next((each for each in schemes if each.block[0] == 1 and each.block[1] in BLOCK_SIDES), None)
+        row_wise = next((each for each in schemes if _is_row_wise(each)), None)
         tall = next(
             (each for each in schemes if each.block[0] in BLOCK_SIDES and each.block[1] in (1, *BLOCK_SIDES)), None
         )
@@ -169,7 +187,8 @@ class QuantKernels:
         ):
             return None
 
-        band_rows = tall.block[0] if tall else _ROW_GROUP_BAND
+        transposes = is_column_major(x.holds) and not offsets and config.pieces in (None, PIECE)
+        band_rows = tall.block[0] if tall else _TRANSPOSED_BAND if transposes else _ROW_GROUP_BAND
         groups = offsets.holds.shape[0] if offsets else 0
         rows = padded_rows(shape[0], groups, band_rows) if groups else shape[-2]
         operands = {"x": Operand.of(x), **({"offsets": Operand.of(offsets)} if offsets else {})}
@@ -177,10 +196,18 @@ class QuantKernels:
         for scheme in schemes:
             results.append(self._codes(scheme, (*shape[:-2], rows, shape[-1]) if scheme is tall else shape))
             operands |= _parts(results[-1], "band_" if scheme is tall else "")
-        job = Job(shape, operands, band_policy(band_rows, max(each.block[1] for each in schemes), config), config)
+        job = Job(
+            shape, operands, band_policy(band_rows, max(each.block[1] for each in schemes), config), config, transposes
+        )
         bands_type = f"{'Grouped' if groups else 'Even'}Bands<{band_rows}>"
         self.plan.launches.append(
-            job.over_bands(bands_type, ceil_div(rows, band_rows), (row_wise, tall), band_out_rows=rows, groups=groups)
+            job.over_bands(
+                bands_type,
+                ceil_div(rows, band_rows),
+                map(scheme_type, (row_wise, tall)),
+                band_out_rows=rows,
+                groups=groups,
+            )
         )
         return results
 
@@ -188,7 +215,7 @@ class QuantKernels:
         self, x: Buffer[Array], scheme: Scheme, config: QuantizeConfig | None, scales: Buffer[Array]
     ) -> Buffer[Quantized] | None:
         element, shape, dtype = ELEMENTS[scheme.element], x.holds.shape, scales.holds.dtype
-        if not (element.has_quantize_kernels and fits_kernels(shape)):
+        if not (element.has_quantize_kernels and fits_kernels(shape)) or scheme.zero_point:
             return None
         if config is None and element.has_nan:
             # Only a GEMM reads them, so they can stay where they are, and one value can stand for the grid.
@@ -203,7 +230,7 @@ class QuantKernels:
         holds = replace(described_result(scheme, shape, dtype, self.device), scales=layout).interned()
         out = self.plan.allocate("codes", holds, scales=scales)
         types = FLOAT_DTYPES[x.holds.dtype], scheme.element
-        self._apply_scales(shape, {"x": Operand.of(x), **_parts(out)}, types, scheme.block, config or _DEFAULT)
+        self._apply_scales(shape, {"x": self._along_rows(x), **_parts(out)}, types, scheme.block, config or _DEFAULT)
         return out
 
     def _apply_scales(
@@ -227,9 +254,12 @@ class QuantKernels:
             # A first pass leaves partial maxima. They need no atomics, and so no launch that clears them.
             most = self.target.multiprocessors * _PARTIALS_PER_MULTIPROCESSOR
             count = min(math.prod(job.row_tiles), ceil_div(most, job.matrices))
-            partials = self.plan.allocate("maxima", Array.row_major((job.matrices, 1, count), torch.float32))
+            is_two_sided = ELEMENTS[scheme.element].takes_zeros
+            partials = self.plan.allocate(
+                "maxima", Array.row_major((job.matrices, 1 + is_two_sided, count), torch.float32)
+            )
             job = replace(job, operands={"partials": Operand.of(partials), **job.operands})
-            self.plan.launches.append(job.partial_amaxes(source, count))
+            self.plan.launches.append(job.partial_amaxes(source, count, is_two_sided=is_two_sided))
         step = _quantize_rows(source, scheme, out_type)
         self.plan.launches.append(job.over_rows("quantize_rows", step, partial_count=count))
 
@@ -243,7 +273,11 @@ def has_row_quantizer(scheme: Scheme) -> bool:
 
 
 def _has_quantizer(scheme: Scheme) -> bool:
-    return ELEMENTS[scheme.element].has_quantize_kernels and scheme.scale_dtype in (torch.float32, E8M0)
+    return ELEMENTS[scheme.element].has_quantize_kernels and not scheme.outer_scale
+
+
+def _is_row_wise(scheme: Scheme) -> bool:
+    return scheme.block[0] == 1 and scheme.block[1] in BLOCK_SIDES
 
 
 def _row_policy(x: Buffer[Array], scheme: Scheme, config: QuantizeConfig) -> Policy | None:
@@ -273,7 +307,7 @@ def _with_scale_dtype(scheme: Scheme, x: Buffer[Array]) -> Scheme:
 
 
 def _parts(out: Buffer[Quantized], prefix: str = "") -> dict[str, Operand]:
-    return {f"{prefix}out": Operand.of(out), f"{prefix}scales": Operand.of(out, "scales")}
+    return {prefix + part.replace("data", "out"): Operand.of(out, part) for part in out.holds.parts}
 
 
 def _quantize_rows(source: str, scheme: Scheme, out_type: str) -> str:

@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,17 +11,15 @@ import torch
 from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.formats import FLOAT_DTYPES
 from ck_bquant.formats.descriptions import Array, Strided
-from ck_bquant.gpu.cxx_types import WHOLE_AXIS, scheme_type
+from ck_bquant.gpu.cxx_types import WHOLE_AXIS
 from ck_bquant.gpu.jit.launch import Launch, instance_in
-from ck_bquant.gpu.quant.tiling import PIECE, Policy
+from ck_bquant.gpu.quant.tiling import PIECE, SCRATCH_BYTES, Policy
 from ck_bquant.gpu.structs import Divisor, Packed, Stack
 from ck_bquant.plan.launches import Address, Buffer
 from ck_bquant.plan.quantize_config import QuantizeConfig
-from ck_bquant.scheme import Scheme
 
 _OPERANDS = ("x", "residual", "weight", "offsets", "partials", "sum", "out", "scales", "band_out", "band_scales")
 _VECTOR_INPUTS = ("x", "residual", "weight")
-_ROW_SHARED_BYTES = 128
 
 _DEFINITIONS = """\
 constexpr Policy policy{{.threads = {policy.threads}, .lanes = {policy.lanes}, .pieces = {policy.pieces}}};
@@ -48,7 +46,15 @@ class _QuantArgs(ctypes.Structure):
         *((name, Divisor) for name in ("tiles_down", "tiles_across")),
         ("reversed", ctypes.c_int32),
         ("eps", ctypes.c_float),
+        *((name, Stack) for name in ("zeros", "band_zeros")),
     )
+
+
+def is_column_major(x: Array) -> bool:
+    """In whole pieces both ways, and aligned ones down the columns."""
+    *others, row_stride, column_stride = x.layout.strides
+    is_whole = all(each % PIECE == 0 for each in (*x.shape[-2:], *others, column_stride))
+    return row_stride == 1 and is_whole and x.layout.aligned and 0 < x.shape[-1] < 1 << 31
 
 
 def grid_type(dtype: torch.dtype, block: tuple[int, int]) -> str:
@@ -63,6 +69,8 @@ class Job:
     operands: Mapping[str, Operand]
     policy: Policy
     config: QuantizeConfig
+    transposes: bool = False
+    """Whether `x` is read as `is_column_major` allows."""
 
     @property
     def matrices(self) -> int:
@@ -76,19 +84,19 @@ class Job:
         return ceil_div(rows, policy.threads // policy.lanes), ceil_div(columns, policy.lanes * policy.pieces * PIECE)
 
     def over_rows(self, header: str, step: str, **values: float) -> Launch:
-        return self._launch(header, f"RowKernel<policy, {step}>", self.row_tiles, _ROW_SHARED_BYTES, values)
+        return self._launch(header, f"RowKernel<policy, {step}>", self.row_tiles, SCRATCH_BYTES, values)
 
-    def partial_amaxes(self, source: str, count: int) -> Launch:
-        kernel = f"PartialAmaxKernel<policy, {source}>"
-        launch = self._launch("quantize_rows", kernel, self.row_tiles, _ROW_SHARED_BYTES, {"partial_count": count})
+    def partial_amaxes(self, source: str, count: int, *, is_two_sided: bool) -> Launch:
+        kernel = f"PartialAmaxKernel<policy, {source}, {str(is_two_sided).lower()}>"
+        launch = self._launch("quantize_rows", kernel, self.row_tiles, SCRATCH_BYTES, {"partial_count": count})
         return replace(launch, blocks=self.matrices * count)
 
-    def over_bands(self, bands_type: str, bands: int, schemes: tuple[Scheme | None, ...], **values: float) -> Launch:
+    def over_bands(self, bands_type: str, bands: int, schemes: Iterable[str], **values: float) -> Launch:
         dtype = self.operands["x"].layout.dtype
-        types = ", ".join((bands_type, *map(scheme_type, schemes)))
+        types = ", ".join((bands_type, *schemes, str(self.transposes).lower()))
         kernel = f"BandKernel<policy, {FLOAT_DTYPES[dtype]}, aligned, {types}>"
         tiles = bands, ceil_div(self.shape[-1], self.policy.lanes * PIECE)
-        return self._launch("band_kernel", kernel, tiles, self.policy.threads * PIECE * dtype.itemsize, values)
+        return self._launch("band_kernel", kernel, tiles, 2 * self.policy.threads * PIECE * dtype.itemsize, values)
 
     def _is_aligned(self) -> bool:
         """Outputs are new and contiguous, so the width decides for them."""
@@ -101,7 +109,7 @@ class Job:
     def _launch(
         self, header: str, kernel: str, tiles: tuple[int, int], shared_bytes: int, values: Mapping[str, float]
     ) -> Launch:
-        aligned = self._is_aligned()
+        aligned = self.transposes or self._is_aligned()
         words = [word for word in re.findall(r"\w+", kernel.replace("-1", "all")) if word not in ("policy", "aligned")]
         name = "_".join((*words, str(self.policy), "aligned" if aligned else "strided"))
         definitions = _DEFINITIONS.format(policy=self.policy, aligned=str(aligned).lower())

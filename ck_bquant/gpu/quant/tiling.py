@@ -9,6 +9,8 @@ PIECE = 8
 """The neighbouring values that a lane moves at a time."""
 BLOCK_SIDES = (8, 16, 32, 64, 128)
 """What a few lanes of a wave, or the layers of a band, can cover exactly."""
+SCRATCH_BYTES = 192
+"""Of Scratch in include/ck_bquant/quant/row_tile.hpp."""
 
 _MAX_THREADS = 512
 _MAX_HELD_BYTES = 256  # of a lane's inputs; more would spill

@@ -65,6 +65,7 @@ CK_DEVICE float fast_reciprocal(float x) { return cdna_isa::reciprocal(x); }
 // The one instruction for this would take a subnormal for zero.
 CK_DEVICE float fast_reciprocal_sqrt(float x) { return 1 / __builtin_sqrtf(x); }
 CK_DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+CK_DEVICE double fused_doubles(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 template <class T>
 CK_DEVICE u32 pack_pair(float first, float second) {

@@ -242,5 +242,6 @@ CK_DEVICE float fast_reciprocal(float x) {
 }
 
 CK_DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+CK_DEVICE double fused_doubles(double a, double b, double c) { return __fma_rn(a, b, c); }
 
 }  // namespace ck_bquant::arch

@@ -130,7 +130,7 @@ class DispatchKernel {
   static CK_DEVICE float row_amax(const Pieces& pieces, quant::Scratch& scratch) {
     if constexpr (!is_same<S, void> && !is_static) {
       if constexpr (S::block_size == whole_axis)
-        return reduce_threads<policy.lanes>(quant::amax_of_pieces<X>(pieces), LargerMagnitude{}, scratch.amax);
+        return reduce_threads<policy.lanes>(quant::amax_of_pieces<X>(pieces), LargerMagnitude{}, scratch.amax[0]);
     }
     return 0;
   }
@@ -164,7 +164,7 @@ class DispatchKernel {
       }
       return results;
     } else {
-      return quant::quantize_pieces<S, X>(pieces, [=] { return scale_or_amax; });
+      return quant::quantize_pieces<S, X>(pieces, [=]<Side>() { return scale_or_amax; });
     }
   }
 
@@ -176,7 +176,7 @@ class DispatchKernel {
     } else {
       constexpr int blocks = S::block_size == whole_axis ? 1 : ceil_div(columns, S::block_size);
       const Stack codes = matrix_at<ceil_div(columns, quant::values_per_unit<Out>)>(args.rows);
-      const quant::QuantizedWindow<S, 1, Out, aligned> out(codes, matrix_at<blocks>(args.scales), tile.origin);
+      const quant::QuantizedWindow<S, 1, Out, aligned> out(codes, matrix_at<blocks>(args.scales), {}, tile.origin);
       CK_UNROLL
       for (int i = 0; i < policy.pieces; ++i) out.store(tile.place(i), pieces[i]);
     }

@@ -6,7 +6,26 @@
 namespace ck_bquant {
 
 template <class T>
-inline constexpr int bits_of = is_same<T, e2m1> ? 4 : 8 * sizeof(T);
+inline constexpr int bits_of = [] {
+  if constexpr (requires { T::bits; }) return T::bits;
+  return int(8 * sizeof(T));
+}();
+
+template <class T>
+inline constexpr bool is_integer = requires { requires T::is_integer; };
+
+// Integers whose codes stand for themselves less a zero.
+template <class Element>
+inline constexpr bool takes_zeros = requires { Element::default_zero; };
+
+template <class Element>
+CK_DEVICE float largest_of() {
+  if constexpr (is_integer<Element>) {
+    return (1 << (Element::bits - 1)) - 1;
+  } else {
+    return to_float(Element{Element::largest_code});
+  }
+}
 
 template <class T, int count>
 using Words = Vector<u32, count * bits_of<T> / 32>;
@@ -25,6 +44,10 @@ CK_DEVICE Vector<float, count> widen_words(const Words<T, count>& words) {
       two = {bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000)};
     } else if constexpr (is_same<T, fp16>) {
       two = arch::unpack_fp16_pair(pair);
+    } else if constexpr (is_integer<T>) {
+      constexpr Packing packing = packing_of<T>;
+      two = {to_float(T{packing.code_in(pair, T::high_nibble_first)}),
+             to_float(T{packing.code_in(pair, !T::high_nibble_first)})};
     } else if constexpr (is_same<T, e2m1>) {
       two = arch::unpack_fp16_pair(decode_pair<fp16, T>((pair & 15) | pair >> 4 << 16, false, 0));
     } else {
@@ -69,29 +92,63 @@ CK_DEVICE u32 encode_pair(float first, float second) {
   }
 }
 
+// Adding it rounds to an integer, which the sum then has in its low bits.
+inline constexpr float rounding_addend = 3 << 22;
+
+// How far the nearest integer lies above the element's lowest. It saturates, and is not for NaN.
+template <class Element>
+CK_DEVICE u32 steps_from_lowest(float value) {
+  constexpr int half = 1 << (Element::bits - 1), middle = 0x4b400000;
+  return min(max(bit_cast<int>(value + rounding_addend), middle - half), middle + half - 1) - (middle - half);
+}
+
 template <class Element, int count>
 CK_DEVICE Words<Element, count> encode_words(const Vector<float, count>& values) {
   constexpr int per_word = 32 / Element::bits;
   Words<Element, count> words{};
-  CK_UNROLL
-  for (int i = 0; i < count; i += 2)
-    words[i / per_word] |= encode_pair<Element>(values[i], values[i + 1]) << i % per_word * Element::bits;
+  if constexpr (is_integer<Element>) {
+    CK_UNROLL
+    for (int i = 0; i < count; ++i)
+      words[i / per_word] += steps_from_lowest<Element>(values[i ^ Element::high_nibble_first])
+                             << i % per_word * Element::bits;
+    CK_UNROLL
+    for (u32& word : words.values) word ^= takes_zeros<Element> ? 0 : 0x80808080;  // two's complement
+  } else {
+    CK_UNROLL
+    for (int i = 0; i < count; i += 2)
+      words[i / per_word] |= encode_pair<Element>(values[i], values[i + 1]) << i % per_word * Element::bits;
+  }
   return words;
 }
 
-// The larger magnitude in each place of a word. As integers, magnitudes keep their order and NaN comes out on top.
+// Which values count towards a largest magnitude: all, or those on one side of 0.
+enum class Side { both, below, above };
+
+// In each place of a word.
 template <class T>
-CK_DEVICE u32 larger_magnitudes(u32 magnitudes, u32 word) {
-  if constexpr (is_same<T, fp32>) return max(magnitudes, word & 0x7fffffff);
-  return arch::max_halves(magnitudes, word & both_halves(0x7fff));
+CK_DEVICE u32 larger_bits(u32 a, u32 b) {
+  return is_same<T, fp32> ? max(a, b) : arch::max_halves(a, b);
+}
+
+// The largest magnitude in each place of the words `at(0)` to `at(count - 1)`. As integers, magnitudes keep their
+// order and NaN comes out on top.
+template <class T, Side side, int count, class At>
+CK_DEVICE u32 largest_magnitudes(At at) {
+  constexpr u32 signs = is_same<T, fp32> ? 0x80000000 : both_halves(0x8000);
+  u32 largest = side == Side::both ? 0 : signs;
+  CK_UNROLL
+  for (int i = 0; i < count; ++i) {
+    // With its sign bit set, any value of the wanted side is above all those of the other.
+    const u32 word = side == Side::both ? at(i) & ~signs : side == Side::above ? at(i) ^ signs : at(i);
+    largest = larger_bits<T>(largest, word);
+  }
+  return side == Side::both ? largest : largest ^ signs;
 }
 
 // The largest magnitude, or NaN.
-template <class T, int word_count>
+template <class T, Side side = Side::both, int word_count>
 CK_DEVICE float amax_of(const Vector<u32, word_count>& words) {
-  u32 largest = 0;
-  CK_UNROLL
-  for (int i = 0; i < word_count; ++i) largest = larger_magnitudes<T>(largest, words[i]);
+  const u32 largest = largest_magnitudes<T, side, word_count>([&](int i) { return words[i]; });
   if constexpr (is_same<T, fp32>) {
     return bit_cast<float>(largest);
   } else {

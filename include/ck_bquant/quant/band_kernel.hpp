@@ -1,4 +1,5 @@
-// Dynamic quantization with blocks of several rows, and row-wise blocks from the same read.
+// Dynamic quantization with blocks of several rows, and row-wise blocks from the same read. It also serves
+// column-major inputs, as a lane holds a few rows and can so transpose them in its registers.
 #pragma once
 
 #include "ck_bquant/quant/bands.hpp"
@@ -29,11 +30,17 @@ class BandWriter {
   CK_DEVICE BandWriter(const QuantArgs& args, const Share<aligned>& share,
                        const Vector<Piece<X>, policy.pieces>& pieces)
       : share(share), out(args.band_out, share.origin) {
-    choose_scales(args.band_scales, column_amaxes(pieces));
+    const Piece<X> first = column_amaxes<S::is_two_sided ? Side::below : Side::both>(pieces);
+    if constexpr (S::is_two_sided) {
+      choose_scales(args, {first, column_amaxes<Side::above>(pieces)});
+    } else {
+      choose_scales(args, {first});
+    }
     CK_UNROLL
     for (int j = 0; j < piece_size; ++j) {
       constexpr Packing packing = packing_of<Element>;
-      finite_columns[j / codes_per_word] |= quantizers[j].is_finite ? packing.mask_of(j % codes_per_word) : 0;
+      finite_columns[j / codes_per_word] |=
+          quantizers[j].is_finite ? packing.mask_of(j % codes_per_word ^ packing.high_nibble_first) : 0;
     }
   }
 
@@ -42,50 +49,61 @@ class BandWriter {
     CK_UNROLL
     for (int j = 0; j < piece_size; ++j) values[j] = quantizers[j].scaled(values[j]);
     Piece<Element> codes = encode_words<Element>(values);
+    const auto blank = BlockQuantizer<S>::template blank_codes<piece_size>();
     CK_UNROLL
-    for (int word = 0; word < piece_size / codes_per_word; ++word) codes[word] &= finite_columns[word];
+    for (int word = 0; word < piece_size / codes_per_word; ++word)
+      codes[word] = (codes[word] & finite_columns[word]) | (blank[word] & ~finite_columns[word]);
     out.store(share.place(row), codes);
   }
 
  private:
-  CK_DEVICE static void keep_larger(Piece<X>& magnitudes, const Piece<X> piece) {
-    CK_UNROLL
-    for (int i = 0; i < int(sizeof(piece) / sizeof(u32)); ++i)
-      magnitudes[i] = larger_magnitudes<X>(magnitudes[i], piece[i]);
-  }
-
+  template <Side side>
   CK_DEVICE static Piece<X> column_amaxes(const Vector<Piece<X>, policy.pieces>& pieces) {
-    Piece<X> amaxes{};
+    constexpr int words = sizeof(Piece<X>) / sizeof(u32);
+    Piece<X> amaxes;
     CK_UNROLL
-    for (int i = 0; i < policy.pieces; ++i) keep_larger(amaxes, pieces[i]);
-    auto& shared = view_as<Vector<Piece<X>, policy.threads>>(arch::shared_memory());
+    for (int word = 0; word < words; ++word)
+      amaxes[word] = largest_magnitudes<X, side, policy.pieces>([&](int i) { return pieces[i][word]; });
+    auto* shared = reinterpret_cast<Piece<X>*>(arch::shared_memory()) + index_of(side) * policy.threads;
     shared[arch::thread_index()] = amaxes;
     arch::sync_block();
     CK_UNROLL
-    for (int layer = 1; layer < layers; ++layer)
-      keep_larger(amaxes, shared[arch::thread_index() ^ layer * policy.lanes]);
+    for (int layer = 1; layer < layers; ++layer) {
+      const Piece<X> other = shared[arch::thread_index() ^ layer * policy.lanes];
+      CK_UNROLL
+      for (int word = 0; word < words; ++word) amaxes[word] = larger_bits<X>(amaxes[word], other[word]);
+    }
     return amaxes;
   }
 
-  CK_DEVICE void choose_scales(const Stack& grid, const Piece<X>& amaxes) {
+  CK_DEVICE void choose_scales(const QuantArgs& args, const Vector<Piece<X>, 1 + S::is_two_sided>& amaxes) {
     if constexpr (S::block_size == 1) {
-      const Values widened = widen_words<X, piece_size>(amaxes);
       Units<Scale> scales;
+      Units<u8> zeros;
       CK_UNROLL
       for (int j = 0; j < piece_size; ++j) {
-        quantizers[j] = BlockQuantizer<S>(widened[j]);
+        quantizers[j] = BlockQuantizer<S>::measured(
+            [&]<Side side>() { return widen_words<X, piece_size>(amaxes[index_of(side)])[j]; });
         scales[j] = quantizers[j].scale;
+        zeros[j] = u8(quantizers[j].zero);
       }
-      const auto [matrix, row, column] = share.origin;
-      const Window<Scale, aligned> window(grid, {matrix, int(block_of<band_rows>(row)), column});
-      if (begins_block<band_rows>(row)) window.store(share.place(0), bit_cast<Piece<Scale>>(scales));
+      store_for_columns(args.band_scales, scales);
+      if constexpr (S::has_zeros) store_for_columns(args.band_zeros, zeros);
     } else {
-      const BlockQuantizer<S> quantizer(
-          reduce_lanes<S::block_size / piece_size>(amax_of<X>(amaxes), LargerMagnitude{}));
-      ScaleWindow<Scale, band_rows, S::block_size>(grid, share.origin).store(share.place(0), quantizer.scale);
+      const auto quantizer = BlockQuantizer<S>::measured([&]<Side side>() {
+        return reduce_lanes<S::block_size / piece_size>(amax_of<X>(amaxes[index_of(side)]), LargerMagnitude{});
+      });
+      GridWindows<S, band_rows>(args.band_scales, args.band_zeros, share.origin).store(share.place(0), quantizer);
       CK_UNROLL
       for (int j = 0; j < piece_size; ++j) quantizers[j] = quantizer;
     }
+  }
+
+  template <class T>
+  CK_DEVICE void store_for_columns(const Stack& grid, const Vector<T, piece_size>& values) const {
+    const auto [matrix, row, column] = share.origin;
+    const Window<T, aligned> window(grid, {matrix, int(block_of<band_rows>(row)), column});
+    if (begins_block<band_rows>(row)) window.store(share.place(0), bit_cast<Piece<T>>(values));
   }
 
   Share<aligned> share;
@@ -99,7 +117,7 @@ template <class X, bool aligned, class S>
 class RowWriter {
  public:
   CK_DEVICE RowWriter(const QuantArgs& args, const Share<aligned>& share, const auto&)
-      : share(share), out(args.out, args.scales, share.origin) {}
+      : share(share), out(args.out, args.scales, args.zeros, share.origin) {}
 
   CK_DEVICE void write(int row, const Piece<X>& piece) const {
     out.store(share.place(row), quantize_piece<S, X, piece_size>(piece));
@@ -110,18 +128,34 @@ class RowWriter {
   QuantizedWindow<S, 1, typename S::Element, aligned> out;
 };
 
+// As a row-wise scheme, it asks for a row-major copy.
+struct Unquantized {};
+
+template <class X, bool aligned>
+class RowWriter<X, aligned, Unquantized> {
+ public:
+  CK_DEVICE RowWriter(const QuantArgs& args, const Share<aligned>& share, const auto&)
+      : share(share), out(args.out, share.origin) {}
+
+  CK_DEVICE void write(int row, const Piece<X>& piece) const { out.store(share.place(row), piece); }
+
+ private:
+  Share<aligned> share;
+  Window<X, aligned> out;
+};
+
 struct NoWriter {
   CK_DEVICE explicit NoWriter(const auto&...) {}
   CK_DEVICE void write(int, const auto&) const {}
 };
 
 // A tile is a span of one band. RowScheme's result goes to `out` and `scales`, and BandScheme's to `band_out` and
-// `band_scales`. Either may be void.
-template <Policy policy, class X, bool aligned, class Bands, class RowScheme, class BandScheme>
+// `band_scales`. Either may be void. If it `transposes`, x is column-major, in whole and aligned pieces both ways.
+template <Policy policy, class X, bool aligned, class Bands, class RowScheme, class BandScheme, bool transposes>
 struct BandKernel {
   using Args = QuantArgs;
   static constexpr int threads = policy.threads, blocks_per_sm = 1;
-  static constexpr int shared_bytes = threads * sizeof(Piece<X>);
+  static constexpr int shared_bytes = 2 * threads * sizeof(Piece<X>);
   static_assert(threads / policy.lanes * policy.pieces == Bands::rows);
 
   CK_DEVICE static void run(const Args& args) {
@@ -137,10 +171,7 @@ struct BandKernel {
     follow_previous_kernel();
     const Band band = Bands::find(args, tile.down);
     const auto read = share_of(band.first_row, band.is_read ? band.end_row : 0);
-    const Window<X, aligned> x(args.x, read.origin);
-    Vector<Piece<X>, policy.pieces> pieces;
-    CK_UNROLL
-    for (int i = 0; i < policy.pieces; ++i) pieces[i] = x.load(read.place(i));
+    const auto pieces = load(args.x, read);
 
     const conditional<is_same<BandScheme, void>, NoWriter, BandWriter<policy, X, aligned, BandScheme>> in_bands(
         args, share_of(tile.down * Bands::rows, args.band_out_rows), pieces);
@@ -152,6 +183,36 @@ struct BandKernel {
       in_bands.write(i, pieces[i]);
       in_rows.write(i, pieces[i]);
     }
+  }
+
+ private:
+  CK_DEVICE static Vector<Piece<X>, policy.pieces> load(const Stack& from, const Share<aligned>& share) {
+    Vector<Piece<X>, policy.pieces> pieces;
+    if constexpr (transposes) {
+      static_assert(aligned && policy.pieces == piece_size);
+      const auto [matrix, row, column] = share.origin;
+      const Window<X, true> x({from.data, from.matrix_stride, from.column_stride, 1}, {matrix, int(column), row});
+      CK_UNROLL
+      for (int j = 0; j < piece_size; ++j) pieces[j] = x.load({j, 0, share.place(0).count});
+      return transposed(pieces);
+    } else {
+      const Window<X, aligned> x(from, share.origin);
+      CK_UNROLL
+      for (int i = 0; i < policy.pieces; ++i) pieces[i] = x.load(share.place(i));
+      return pieces;
+    }
+  }
+
+  CK_DEVICE static auto transposed(const Vector<Piece<X>, piece_size>& columns) {
+    constexpr int per_word = sizeof(u32) / sizeof(X);
+    Vector<Piece<X>, piece_size> rows;
+    CK_UNROLL
+    for (int at = 0; at < piece_size * piece_size / per_word; ++at) {
+      const int i = at % piece_size, word = at / piece_size;
+      const u32 first = columns[word * per_word][i / per_word], last = columns[(word + 1) * per_word - 1][i / per_word];
+      rows[i][word] = per_word == 1 ? first : arch::permute_bytes(first, last, i % 2 ? 0x7632 : 0x5410);
+    }
+    return rows;
   }
 };
 

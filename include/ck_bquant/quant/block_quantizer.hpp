@@ -1,38 +1,80 @@
-// Quantizes one block to FP8 or FP4, bit for bit as scaling.py and encoding.py in ck_bquant/tensor_ops do.
+// Quantizes one block, bit for bit as scaling.py and encoding.py in ck_bquant/tensor_ops do.
 #pragma once
 
-#include "ck_bquant/numeric/words.hpp"
 #include "ck_bquant/quant/reduce.hpp"
+#include "ck_bquant/quant/scale_choice.hpp"
 
 namespace ck_bquant {
-
-// How e8m0 scales are chosen; see docs/formats.md.
-enum class ScaleRounding { rceil, floor, even };
-
-// Blocks of `size` neighbours in a row.
-template <class ElementType, int size, class ScaleType, ScaleRounding rounding = ScaleRounding::rceil>
-struct Scheme {
-  using Element = ElementType;
-  using Scale = ScaleType;
-  static constexpr int block_size = size;
-  static constexpr ScaleRounding scale_rounding = rounding;
-  static_assert(is_same<Scale, fp32> || is_same<Scale, e8m0>);
-};
 
 template <class S>
 class BlockQuantizer {
   using Element = typename S::Element;
-  static constexpr bool is_power_of_two = is_same<typename S::Scale, e8m0>;
+  using Scale = typename S::Scale;
+  // These need neither float64 nor, for a power of two, a division.
+  static constexpr bool is_quick = !S::is_two_sided && (is_same<Scale, fp32> || is_same<Scale, e8m0>);
+  static constexpr bool is_power_of_two = is_quick && is_same<Scale, e8m0>;
 
  public:
-  typename S::Scale scale;
+  Scale scale;
   bool is_finite;
+  float zero = 0;  // the code that stands for 0, if the scheme chooses it
 
   BlockQuantizer() = default;
 
-  // `amax` is the block's largest magnitude, or NaN.
+  // `measure.operator()<side>()` gives the block's largest magnitude on that side of 0, or NaN.
+  template <class Measure>
+  static CK_DEVICE BlockQuantizer measured(Measure measure) {
+    if constexpr (S::is_two_sided) {
+      const float below = measure.template operator()<Side::below>();
+      return BlockQuantizer(below, measure.template operator()<Side::above>());
+    } else if constexpr (is_quick) {
+      return BlockQuantizer(measure.template operator()<Side::both>());
+    } else {
+      return BlockQuantizer(measure.template operator()<Side::both>(), 0);
+    }
+  }
+
+  // A block that is not finite gets the codes of zeros, and says so by its scale.
+  template <int count>
+  CK_DEVICE Words<Element, count> encode(Vector<float, count> values) const {
+    if (!is_power_of_two && boost != 1) {
+      CK_UNROLL
+      for (int i = 0; i < count; ++i) values[i] *= boost;
+    }
+    CK_UNROLL
+    for (int i = 0; i < count; ++i) values[i] = shifted(divided(values[i]));
+    auto codes = encode_words<Element>(values);
+    const auto blank = blank_codes<count>();
+    CK_UNROLL
+    for (int i = 0; i < int(sizeof(codes) / sizeof(u32)); ++i) codes[i] = is_finite ? codes[i] : blank[i];
+    return codes;
+  }
+
+  // What encode() rounds, for a caller whose neighbouring values lie in different blocks, and which blanks the codes.
+  CK_DEVICE float scaled(float value) const { return shifted(divided(value * boost)); }
+
+  template <int count>
+  static CK_DEVICE Words<Element, count> blank_codes() {
+    if constexpr (is_integer<Element> && !S::has_zeros) return encode_words<Element>(Vector<float, count>{});
+    return {};
+  }
+
+ private:
+  static constexpr u32 mantissa_mask = (1 << 23) - 1;
+
+  CK_DEVICE BlockQuantizer(float below, float above)
+      : scale(ScaleChoice<S>::for_range(below, above)),
+        is_finite(bit_cast<u32>(LargerMagnitude{}(below, above)) < fp32_infinity_bits) {
+    const float step = widen(scale), size = max(step, -step);
+    boost = size < power_of_two(-60) ? power_of_two(64) : size > power_of_two(60) ? power_of_two(-64) : 1;
+    divisor = step * boost;
+    reciprocal = 1 / divisor;
+    if constexpr (S::has_zeros) zero = is_finite ? nearest_zero(below * boost) : 0;
+    if (!is_finite) scale = ScaleChoice<S>::not_a_number();
+  }
+
   CK_DEVICE explicit BlockQuantizer(float amax) : is_finite(bit_cast<u32>(amax) < fp32_infinity_bits) {
-    const float largest = to_float(Element{Element::largest_code});
+    const float largest = largest_of<Element>();
     if constexpr (is_power_of_two) {
       const u32 rounded = bit_cast<u32>(amax) + rounding_increment(largest);
       const int exponent = max(0, int(rounded >> 23) - int(bit_cast<u32>(largest) >> 23) + 127);
@@ -51,31 +93,27 @@ class BlockQuantizer {
     }
   }
 
-  // A block that is not finite gets zeros, and says so by its scale.
-  template <int count>
-  CK_DEVICE Words<Element, count> encode(Vector<float, count> values) const {
-    if (!is_power_of_two && boost != 1) {
-      CK_UNROLL
-      for (int i = 0; i < count; ++i) values[i] *= boost;
-    }
-    CK_UNROLL
-    for (int i = 0; i < count; ++i) values[i] = divided(values[i]);
-    auto codes = encode_words<Element>(values);
-    CK_UNROLL
-    for (u32& word : codes.values) word = is_finite ? word : 0;
-    return codes;
-  }
-
-  // What encode() rounds, for a caller whose neighbouring values lie in different blocks, and which zeroes the codes.
-  CK_DEVICE float scaled(float value) const { return divided(value * boost); }
-
- private:
-  static constexpr u32 mantissa_mask = (1 << 23) - 1;
-
   // Added to amax's bits, it carries into the exponent exactly where the scale rounds up.
   static CK_DEVICE u32 rounding_increment(float largest) {
     if (S::scale_rounding == ScaleRounding::rceil) return mantissa_mask - (bit_cast<u32>(largest) & mantissa_mask);
-    return S::scale_rounding == ScaleRounding::even ? 1 << (22 - Element::mantissa_bits) : 0;
+    if constexpr (S::scale_rounding == ScaleRounding::even) return 1 << (22 - Element::mantissa_bits);
+    return 0;
+  }
+
+  // That of the exact quotient, which its remainder tells from a tie.
+  CK_DEVICE float nearest_zero(float below) const {
+    const float quotient = divided(below), remainder = arch::fused_multiply_add(-quotient, divisor, below);
+    float nearest = quotient + rounding_addend - rounding_addend;
+    if (quotient - nearest == 0.5f && remainder > 0) nearest += 1;
+    if (nearest - quotient == 0.5f && remainder < 0) nearest -= 1;
+    return min(nearest, 2 * largest_of<Element>() + 1);
+  }
+
+  // For the element's own zero. Ties go to even before the zero is added.
+  CK_DEVICE float shifted(float quotient) const {
+    if constexpr (S::has_zeros)
+      return (quotient + rounding_addend) + (zero - (Element::default_zero + rounding_addend));
+    return quotient;
   }
 
   // One Newton step makes the product a correctly rounded quotient. 16-bit inputs often land on a tie.
@@ -93,7 +131,9 @@ class BlockQuantizer {
 template <class Element>
 CK_DEVICE float scaled_by_given(float value, float scale) {
   const bool is_finite = (bit_cast<u32>(value) & 0x7fffffff) < fp32_infinity_bits;
-  if (Element::specials != Specials::none && !is_finite) return bit_cast<float>(fp32_nan_bits);
+  if constexpr (requires { requires Element::specials != Specials::none; }) {
+    if (!is_finite) return bit_cast<float>(fp32_nan_bits);
+  }
   const float quotient = value / (scale == 0 ? bit_cast<float>(fp32_infinity_bits) : scale);
   return quotient == quotient ? quotient : 0;
 }
@@ -102,14 +142,16 @@ template <class S, int count>
 struct QuantizedPiece {
   Words<typename S::Element, count> codes;
   typename S::Scale scale;
+  float zero;
 };
 
 // Quantizes a lane's `count` values. Neighbouring lanes hold the rest of their block, and all lanes of the wave call
 // this together.
 template <class S, class T, int count>
 CK_DEVICE QuantizedPiece<S, count> quantize_piece(const Words<T, count>& words) {
-  const BlockQuantizer<S> quantizer(reduce_lanes<S::block_size / count>(amax_of<T>(words), LargerMagnitude{}));
-  return {quantizer.encode(widen_words<T, count>(words)), quantizer.scale};
+  const auto quantizer = BlockQuantizer<S>::measured(
+      [&]<Side side>() { return reduce_lanes<S::block_size / count>(amax_of<T, side>(words), LargerMagnitude{}); });
+  return {quantizer.encode(widen_words<T, count>(words)), quantizer.scale, quantizer.zero};
 }
 
 }  // namespace ck_bquant

@@ -36,7 +36,7 @@ struct Copy {
   }
 };
 
-// Encodes if Out is FP8 or FP4, and decodes if X is.
+// Encodes if Out is an element, and decodes if X is.
 template <class X, class Out, bool aligned, class Grid>
 struct ApplyScales {
   template <Policy policy>
@@ -47,18 +47,15 @@ struct ApplyScales {
     for (int i = 0; i < policy.pieces; ++i) scales[i] = Grid::load(args.scales, tile.origin, tile.place(i));
     Vector<Piece<Out>, policy.pieces> results;
     CK_UNROLL
-    for (int i = 0; i < policy.pieces; ++i)
-      results[i] = apply(widen_words<X, piece_size>(pieces[i]), scales[i], tile.place(i).count);
+    for (int i = 0; i < policy.pieces; ++i) results[i] = apply(widen_words<X, piece_size>(pieces[i]), scales[i]);
     tile.template store<Out, aligned>(args.out, results);
   }
 
  private:
-  CK_DEVICE static Piece<Out> apply(Values values, const Values& scales, int count) {
+  CK_DEVICE static Piece<Out> apply(Values values, const Values& scales) {
     if constexpr (bits_of<Out> <= 8) {
-      // The nibble that pads an odd row is 0 under a negative scale too.
       CK_UNROLL
-      for (int i = 0; i < piece_size; ++i)
-        values[i] = aligned || i < count ? scaled_by_given<Out>(values[i], scales[i]) : 0;
+      for (int i = 0; i < piece_size; ++i) values[i] = scaled_by_given<Out>(values[i], scales[i]);
       return encode_words<Out>(values);
     } else {
       CK_UNROLL

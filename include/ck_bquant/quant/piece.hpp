@@ -24,6 +24,7 @@ struct QuantArgs {
   Divisor tiles_down, tiles_across;  // of one matrix
   int reversed;
   float eps;
+  Stack zeros, band_zeros;
 };
 
 struct Policy {
@@ -123,13 +124,20 @@ class Window {
       const auto units = bit_cast<Units<T>>(piece);
       CK_UNROLL
       for (int i = 0; i < piece_size / per_unit; ++i) {
-        if (i * per_unit < place.count) to[i] = units[i];
+        if (i * per_unit < place.count) to[i] = unpadded(units[i], place.count - i * per_unit);
       }
     }
   }
 
  private:
   static constexpr int per_unit = values_per_unit<T>;
+
+  // The bits that pad a row's last byte are 0.
+  static CK_DEVICE T unpadded(T unit, int values_left) {
+    if constexpr (per_unit == 2) unit.code &= values_left == 1 ? packing_of<T>.mask_of(T::high_nibble_first) : 0xff;
+    return unit;
+  }
+
   i64 row_stride, column_stride;
   T* first;
 };
@@ -164,6 +172,28 @@ class ScaleWindow {
   i64 row_stride;
   Scale* first;
   bool is_writer;
+};
+
+// Both grids of a scheme.
+template <class S, int block_rows>
+class GridWindows {
+ public:
+  CK_DEVICE GridWindows(const Stack& scales, const Stack& zeros, const Origin& origin)
+      : scales(scales, origin), zeros(zeros, origin) {}
+
+  // `block` is a BlockQuantizer or a QuantizedPiece.
+  CK_DEVICE void store(const Place& place, const auto& block) const {
+    scales.store(place, block.scale);
+    if constexpr (S::has_zeros) zeros.store(place, u8(block.zero));
+  }
+
+ private:
+  struct Absent {
+    CK_DEVICE Absent(const Stack&, const Origin&) {}
+  };
+
+  ScaleWindow<typename S::Scale, block_rows, S::block_size> scales;
+  conditional<S::has_zeros, ScaleWindow<u8, block_rows, S::block_size>, Absent> zeros;
 };
 
 }  // namespace ck_bquant::quant

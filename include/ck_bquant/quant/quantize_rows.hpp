@@ -5,20 +5,20 @@
 
 namespace ck_bquant::quant {
 
-template <class X, int count>
+template <class X, Side side = Side::both, int count>
 CK_DEVICE float amax_of_pieces(const Vector<Piece<X>, count>& pieces) {
-  return amax_of<X>(bit_cast<Words<X, count * piece_size>>(pieces));
+  return amax_of<X, side>(bit_cast<Words<X, count * piece_size>>(pieces));
 }
 
-// `shared_amax()` is called only where a block is a whole row or more.
-template <class S, class X, int count, class Amax>
-CK_DEVICE auto quantize_pieces(const Vector<Piece<X>, count>& pieces, Amax shared_amax) {
+// `measure` is as for BlockQuantizer, and is called only where a block is a whole row or more.
+template <class S, class X, int count, class Measure>
+CK_DEVICE auto quantize_pieces(const Vector<Piece<X>, count>& pieces, Measure measure) {
   Vector<QuantizedPiece<S, piece_size>, count> results;
   if constexpr (S::block_size == whole_axis) {
-    const BlockQuantizer<S> quantizer(shared_amax());
+    const auto quantizer = BlockQuantizer<S>::measured(measure);
     CK_UNROLL
     for (int i = 0; i < count; ++i)
-      results[i] = {quantizer.encode(widen_words<X, piece_size>(pieces[i])), quantizer.scale};
+      results[i] = {quantizer.encode(widen_words<X, piece_size>(pieces[i])), quantizer.scale, quantizer.zero};
   } else {
     CK_UNROLL
     for (int i = 0; i < count; ++i) results[i] = quantize_piece<S, X, piece_size>(pieces[i]);
@@ -27,20 +27,27 @@ CK_DEVICE auto quantize_pieces(const Vector<Piece<X>, count>& pieces, Amax share
 }
 
 // The first pass over a matrix with one scale. Each of its `partial_count` blocks takes every so-manyth tile.
-template <Policy policy, class Source>
+template <Policy policy, class Source, bool is_two_sided>
 struct PartialAmaxKernel : RowKernel<policy, void> {
+  using X = typename Source::X;
+
   CK_DEVICE static void run(const QuantArgs& args) {
     const int matrix = arch::block_index() / args.partial_count, partial = arch::block_index() % args.partial_count;
     const u32 tiles = args.tiles_down.value * args.tiles_across.value;
     follow_previous_kernel();
-    float amax = 0;
+    float amaxes[1 + is_two_sided] = {};
     for (u32 i = partial; i < tiles; i += args.partial_count) {
       // Against the second pass's direction, so that it starts on what L2 still holds.
       const RowTile<policy> tile(args, matrix * tiles + (args.reversed ? i : tiles - 1 - i));
-      amax = LargerMagnitude{}(amax, amax_of_pieces<typename Source::X>(Source(args, tile).load(args, tile)));
+      const auto pieces = Source(args, tile).load(args, tile);
+      amaxes[0] = LargerMagnitude{}(amaxes[0], amax_of_pieces<X, is_two_sided ? Side::below : Side::both>(pieces));
+      if constexpr (is_two_sided) amaxes[1] = LargerMagnitude{}(amaxes[1], amax_of_pieces<X, Side::above>(pieces));
     }
-    amax = reduce_threads<policy.threads>(amax, LargerMagnitude{}, Scratch::shared().amax);
-    if (arch::thread_index() == 0) args.partials.row_at<float>(matrix, 0)[partial] = amax;
+    CK_UNROLL
+    for (int i = 0; i <= is_two_sided; ++i) {
+      const float amax = reduce_threads<policy.threads>(amaxes[i], LargerMagnitude{}, Scratch::shared().amax[i]);
+      if (arch::thread_index() == 0) args.partials.row_at<float>(matrix, i)[partial] = amax;
+    }
   }
 };
 
@@ -48,24 +55,27 @@ struct PartialAmaxKernel : RowKernel<policy, void> {
 template <class S, int block_rows, class Out, bool aligned>
 class QuantizedWindow {
  public:
-  CK_DEVICE QuantizedWindow(const Stack& codes, const Stack& grid, const Origin& origin)
-      : out(codes, origin), scales(grid, origin) {}
+  CK_DEVICE QuantizedWindow(const Stack& codes, const Stack& scales, const Stack& zeros, const Origin& origin)
+      : out(codes, origin), grids(scales, zeros, origin) {}
 
   CK_DEVICE void store(const Place& place, const QuantizedPiece<S, piece_size>& piece) const {
     if constexpr (is_same<Out, typename S::Element>) {
       out.store(place, piece.codes);
-      scales.store(place, piece.scale);
+      grids.store(place, piece);
     } else {
       Values values = widen_words<typename S::Element, piece_size>(piece.codes);
       CK_UNROLL
-      for (float& value : values.values) value *= to_float(piece.scale);
+      for (float& value : values.values) {
+        if constexpr (S::has_zeros) value += S::Element::default_zero - piece.zero;
+        value *= to_float(piece.scale);
+      }
       out.store(place, narrow_words<Out>(values));
     }
   }
 
  private:
   Window<Out, aligned> out;
-  ScaleWindow<typename S::Scale, block_rows, S::block_size> scales;
+  GridWindows<S, block_rows> grids;
 };
 
 // `block_rows` is 1 or whole_axis.
@@ -76,28 +86,30 @@ class QuantizeRows {
  public:
   template <Policy policy>
   CK_DEVICE QuantizeRows(const QuantArgs& args, const RowTile<policy>& tile)
-      : source(args, tile), out(args.out, args.scales, tile.origin) {}
+      : source(args, tile), out(args.out, args.scales, args.zeros, tile.origin) {}
 
   template <Policy policy>
   CK_DEVICE void run(const QuantArgs& args, const RowTile<policy>& tile) const {
     const auto pieces = source.load(args, tile);
     // Quantizing comes before any store, whose branch would keep the pieces' exchanges from overlapping.
-    const auto results = quantize_pieces<S, X>(pieces, [&] { return shared_amax(args, tile, pieces); });
+    const auto results =
+        quantize_pieces<S, X>(pieces, [&]<Side side>() { return shared_amax<side>(args, tile, pieces); });
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) out.store(tile.place(i), results[i]);
   }
 
  private:
-  template <Policy policy, class Pieces>
+  template <Side side, Policy policy, class Pieces>
   CK_DEVICE static float shared_amax(const QuantArgs& args, const RowTile<policy>& tile, const Pieces& pieces) {
+    float* scratch = Scratch::shared().amax[index_of(side)];
     if constexpr (block_rows == 1) {
-      return reduce_threads<policy.lanes>(amax_of_pieces<X>(pieces), LargerMagnitude{}, Scratch::shared().amax);
+      return reduce_threads<policy.lanes>(amax_of_pieces<X, side>(pieces), LargerMagnitude{}, scratch);
     } else {
-      const float* partials = args.partials.row_at<float>(tile.origin.matrix, 0);
+      const float* partials = args.partials.row_at<float>(tile.origin.matrix, index_of(side));
       float amax = 0;
       for (int i = arch::thread_index(); i < args.partial_count; i += policy.threads)
         amax = LargerMagnitude{}(amax, partials[i]);
-      return reduce_threads<policy.threads>(amax, LargerMagnitude{}, Scratch::shared().amax);
+      return reduce_threads<policy.threads>(amax, LargerMagnitude{}, scratch);
     }
   }
 

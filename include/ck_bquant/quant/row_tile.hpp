@@ -55,10 +55,13 @@ class RowTile {
 // Shared memory has room for one reduction of each kind, so none waits for another to be read.
 struct Scratch {
   static constexpr int max_waves = 16;
-  float squares[max_waves], amax[max_waves];
+  float squares[max_waves], amax[2][max_waves];
 
   CK_DEVICE static Scratch& shared() { return view_as<Scratch>(arch::shared_memory()); }
 };
+
+// Of a block's two measurements, if it takes two.
+CK_HOST_DEVICE constexpr int index_of(Side side) { return side == Side::above; }
 
 // The frame of a kernel in which a Step's `run(args, tile)` handles one tile. A Step that is made from those two is
 // made before its turn comes, so that its addresses are ready by then.

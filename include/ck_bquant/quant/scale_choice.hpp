@@ -1,0 +1,90 @@
+// Chooses a block's scale in float64, step for step as ck_bquant/tensor_ops/scaling.py does.
+#pragma once
+
+#include "ck_bquant/numeric/words.hpp"
+
+namespace ck_bquant {
+
+// How e8m0 scales are chosen; see docs/formats.md.
+enum class ScaleRounding { rceil, floor, even };
+
+// Blocks of `size` neighbours in a row.
+template <class ElementType, int size, class ScaleType, ScaleRounding rounding = ScaleRounding::rceil,
+          bool zero_point = false>
+struct Scheme {
+  using Element = ElementType;
+  using Scale = ScaleType;
+  static constexpr int block_size = size;
+  static constexpr ScaleRounding scale_rounding = rounding;
+  static constexpr bool has_zeros = zero_point;
+  // Whether it matters on which side of 0 a block's largest values lie.
+  static constexpr bool is_two_sided = takes_zeros<Element>;
+};
+
+template <class S>
+class ScaleChoice {
+  using Element = typename S::Element;
+  using Scale = typename S::Scale;
+
+ public:
+  // From how far a finite block reaches below and above 0.
+  static CK_DEVICE Scale for_range(float below, float above) {
+    const double largest = largest_of<Element>();
+    if constexpr (S::has_zeros) {
+      return covering(double(below) + above, 2 * largest + 1, false);
+    } else if constexpr (!S::is_two_sided || S::scale_rounding == ScaleRounding::floor) {
+      return covering(max(below, above), largest, false);
+    } else {
+      // Codes reach further below 0 than above it. A negative scale gives the longer side to the larger values.
+      const bool flips = !is_same<Scale, e8m0> && above > below;
+      const double longer = flips ? above : below, shorter = flips ? below : above;
+      return covering(max(longer * largest, shorter * (largest + 1)), largest * (largest + 1), flips);
+    }
+  }
+
+  static CK_DEVICE Scale not_a_number() {
+    if constexpr (is_same<Scale, fp32>) {
+      return bit_cast<float>(fp32_nan_bits);
+    } else {
+      return {is_same<Scale, bf16> ? 0x7fc0 : is_same<Scale, fp16> ? 0x7e00 : is_same<Scale, e8m0> ? 0xff : 0x7f};
+    }
+  }
+
+ private:
+  // The smallest scale that brings `span` within `limit`.
+  static CK_DEVICE Scale covering(double span, double limit, bool is_negative) {
+    if constexpr (is_same<Scale, e8m0>) {
+      constexpr i64 mantissa_mask = (1ll << 52) - 1;
+      const i64 carry = S::scale_rounding == ScaleRounding::rceil ? mantissa_mask : 0;
+      const i64 exponent = (bit_cast<i64>(span) - (bit_cast<i64>(limit) & (carry | ~mantissa_mask)) + carry) >> 52;
+      return {u8(min(max(int(exponent) + 127, 0), 254))};
+    } else {
+      using Bits = conditional<sizeof(Scale) == 4, u32, conditional<sizeof(Scale) == 2, u16, u8>>;
+      // One Newton step makes a product the correctly rounded quotient, without the branches of a division.
+      const double rough = span * (1 / limit);
+      const double quotient = arch::fused_doubles(arch::fused_doubles(-rough, limit, span), 1 / limit, rough);
+      const double ideal = span == 0 ? 1 : min<double>(quotient, largest_scale());
+      const Scale nearest = nearest_scale(float(ideal));
+      const bool is_too_small = widen(nearest) < ideal * (1 - 0x1p-23);
+      return bit_cast<Scale>(Bits(bit_cast<Bits>(nearest) + is_too_small | u32(is_negative) << (8 * sizeof(Bits) - 1)));
+    }
+  }
+
+  static CK_DEVICE float largest_scale() {
+    if constexpr (is_same<Scale, fp32>) {
+      return bit_cast<float>(fp32_infinity_bits - 1);
+    } else {
+      return largest_of<Scale>();
+    }
+  }
+
+  static CK_DEVICE Scale nearest_scale(float value) {
+    if constexpr (sizeof(Scale) == 1) {
+      return from_float<Scale>(value);
+    } else {
+      return narrow<Scale>(value, 0)[0];
+    }
+  }
+};
+
+}  // namespace ck_bquant
