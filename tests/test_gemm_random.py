@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases import check
 from random_problems import random_problems
-from routes import Route, on
+from routes import MODEL_MULTIPROCESSORS, Route, on
 
 from ck_bquant.gpu.jit.driver import CudaMachine
 from ck_bquant.gpu.target import Target
@@ -25,7 +25,7 @@ def run(route, seed, count, target, largest):
 @on([Route("sm_90a")])
 @pytest.mark.parametrize("seed", range(40))
 def test_on_the_wave_model(route, seed):
-    run(route, seed, 2, Target.named("sm_90a"), largest=(150, 256, 520))
+    run(route, seed, 2, replace(Target.named("sm_90a"), multiprocessors=MODEL_MULTIPROCESSORS), largest=(150, 256, 520))
 
 
 @on([Route("gpu")])

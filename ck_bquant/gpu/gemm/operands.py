@@ -100,6 +100,13 @@ class KernelProblem:
         return isinstance(self.a, QuantizedType) or self.a_quant is not None
 
     @property
+    def has_pair_scales(self) -> bool:
+        """Whether the weights can take scales that change within a run; see include/ck_bquant/tile/pair_scales.hpp."""
+        has_runs = self.b.block_k % TUNED_BLOCK_K == 0 and self.b_layout is not Layout.shuffled_across
+        may_round = self.a == torch.bfloat16 and not (self.a_quant or self.exact_weights)
+        return not has_runs and may_round and self.b.block_rows % SLAB_ROWS == 0 and self.halves == 1
+
+    @property
     def row_scale_bytes(self) -> int:
         """A row's scale and zero, widened to 32 bits."""
         return 8 if self.b.has_zeros else 4
@@ -181,10 +188,9 @@ def b_matrix(b: Quantized) -> ByteMatrix | None:
             shape, strides = (n, bytes_for(k)), strides[::-1]
         case Layout.across_k:
             shape = (k, bytes_for(n))
-        case Layout.shuffled:
-            shape = (ceil_div(n, SLAB_ROWS), bytes_for(round_up(k, UNIT_K) * SLAB_ROWS))
-        case Layout.shuffled_across:
-            return None
+        case layout:
+            rows, length = (n, k) if layout is Layout.shuffled else (k, n)
+            shape = (ceil_div(rows, SLAB_ROWS), bytes_for(round_up(length, UNIT_K) * SLAB_ROWS))
     matrix = _byte_matrix(shape, strides, 1, b.data.aligned)
     if matrix is None or math.prod(stack) == 1:
         return matrix

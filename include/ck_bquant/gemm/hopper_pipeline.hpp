@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_bquant/gemm/hopper/direct_loop.hpp"
+#include "ck_bquant/gemm/hopper/pair_scale_producer.hpp"
 #include "ck_bquant/gemm/hopper/promoting_loop.hpp"
 #include "ck_bquant/gemm/hopper/scale_producer.hpp"
 #include "ck_bquant/gemm/hopper/tile_producer.hpp"
@@ -14,6 +15,8 @@ template <class Problem, auto policy, class Scheduler, class Epilogue>
 class HopperPipeline {
   using Ring = hopper::Ring<Problem, policy>;
   using TileProducer = hopper::TileProducer<Problem, policy>;
+  using ScaleProducer =
+      conditional<Ring::has_pairs, hopper::PairScaleProducer<Problem, policy>, hopper::ScaleProducer<Problem, policy>>;
   using PingPong = hopper::PingPong<Problem, policy>;
   using Reader = hopper::StageReader<Problem, policy>;
   template <int width>
@@ -73,8 +76,8 @@ class HopperPipeline {
       if (wave == tile_wave) {
         TileProducer::run(args, scheduler_of(all, shared), shared.tiles, shared.control);
       } else if (wave >= first_scale_wave) {
-        hopper::ScaleProducer<Problem, policy>::run(args.gemm, scheduler_of(all, shared), shared.control,
-                                                    thread - first_scale_wave * arch::wave_size);
+        ScaleProducer::run(args.gemm, scheduler_of(all, shared), shared.control,
+                           thread - first_scale_wave * arch::wave_size);
       } else if constexpr (Scheduler::is_grouped) {
         shared.queue.template fill<Scheduler>(args.gemm, all.schedule);
       } else {

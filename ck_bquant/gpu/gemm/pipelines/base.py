@@ -285,12 +285,15 @@ def is_tuned_fp8(a: QuantizedType) -> bool:
     return a.element.name in ("e4m3", "e5m2") and a.block_k % TUNED_BLOCK_K == 0
 
 
-def tuned_needs(problem: Problem) -> list[Rule]:
+def tuned_needs(problem: Problem, *, takes_pair_scales: bool = False) -> list[Rule]:
+    types = KernelProblem.of(problem)
+    has_pairs = takes_pair_scales and types.has_pair_scales
+    has_layout = b_matrix(problem.b) is not None and (has_pairs or types.b_layout is not Layout.shuffled_across)
     block_k = QuantizedType.of(problem.b, -2).block_k
     return [
         (problem.a_data.dtype.itemsize <= 2, "A in bf16, fp16 or FP8"),
-        (block_k % TUNED_BLOCK_K == 0, f"blocks that are multiples of {TUNED_BLOCK_K} along K"),
-        (b_matrix(problem.b) is not None, "B in contiguous rows that start on 16 bytes, or preshuffled along K"),
+        (block_k % TUNED_BLOCK_K == 0 or has_pairs, f"blocks that are multiples of {TUNED_BLOCK_K} along K"),
+        (has_layout, "B in contiguous rows that start on 16 bytes, or preshuffled along K"),
     ]
 
 

@@ -75,7 +75,7 @@ class Hopper(Pipeline):
     def needs(problem: Problem, target: Target) -> list[Rule]:
         return [
             (target.is_hopper, "an sm_90 GPU"),
-            *tuned_needs(problem),
+            *tuned_needs(problem, takes_pair_scales=True),
             (not problem.a_quant, "a_quant to run apart"),
         ]
 
@@ -101,7 +101,7 @@ class Hopper(Pipeline):
             light_bytes = 224 if problem.has_token_scales else 160
             # A light stage is over so soon that its barriers count.
             is_light = m * problem.token_bytes + problem.b.element.bytes_for(n) <= light_bytes
-            is_light &= problem.scale_run(128) == 128 and split_k <= 2
+            is_light &= (problem.scale_run(128) == 128 or problem.has_pair_scales) and split_k <= 2
             # Take the longest stages of which enough fit.
             fitted = (cls(problem, replace(config, k=k), target).fitted() for k in (256, 128, 64)[not is_light :])
             deep = (
@@ -263,6 +263,8 @@ class Hopper(Pipeline):
         half = c.n // p.halves
         if p.b_layout is Layout.across_k:
             maps.append(_tensor_map("b", b, 1, c.k, self.weight_bytes(1, half)))
+        elif p.b_layout is Layout.shuffled_across:
+            maps.append(_tensor_map("b", b, 8, c.k // SLAB_ROWS, self.weight_bytes(SLAB_ROWS, half), swizzled=False))
         else:
             rows, item = (half // SLAB_ROWS, 8) if p.b_layout is Layout.shuffled else (half, 1)
             weights = _tensor_map("b", b, item, rows, self.weight_bytes(half // rows, c.k), swizzled=item == 1)
@@ -282,7 +284,7 @@ class Hopper(Pipeline):
         def lines(layout: Layout, rows: int, item_bytes: float, pitch: int) -> float:
             if layout is Layout.across_k:
                 return 128 * math.ceil(rows * item_bytes / LINE_BYTES)
-            if layout is Layout.shuffled:
+            if layout in (Layout.shuffled, Layout.shuffled_across):
                 return rows * 128 * item_bytes / LINE_BYTES
             return rows * math.ceil(c.k * item_bytes / LINE_BYTES) * 128 / c.k * (1 + (pitch % LINE_BYTES != 0))
 
@@ -304,6 +306,8 @@ class Hopper(Pipeline):
             return layout.slabs * (widening if p.b.element.shares_bytes else 0 if layout.weights_stay_shared else 8)
         picking = 40 * (not p.b.element.shares_bytes)
         scaling = (layout.scaling is Scaling.weights) * (32 if layout.has_narrow_scales else 64)
+        if layout.scaling is Scaling.pairs:
+            scaling = 8 + 32 * layout.pair_scale_words
         return layout.slabs * (self.decode_instructions(to_bf16=p.a == torch.bfloat16) + picking + scaling)
 
 

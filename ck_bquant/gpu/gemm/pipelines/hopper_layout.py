@@ -41,6 +41,7 @@ class Scaling(StrEnum):
 
     partial_sums = auto()
     weights = auto()
+    pairs = auto()
     final_sums = auto()
 
 
@@ -84,6 +85,8 @@ class HopperLayout:
     def scale_run(self) -> int:
         """Policy::scale_k."""
         p = self.problem
+        if p.has_pair_scales:
+            return self.config.k
         return p.scale_run(min(self.config.k, _LONGEST_RUN) if p.has_token_scales else self.config.k)
 
     @property
@@ -102,6 +105,8 @@ class HopperLayout:
         p = self.problem
         if p.has_token_scales:
             return Scaling.partial_sums
+        if p.has_pair_scales:
+            return Scaling.pairs
         if p.b.block_k == WHOLE_AXIS:
             return Scaling.final_sums
         # The direct loop never waits for all its wgmmas, so it wins a close call.
@@ -161,8 +166,21 @@ class HopperLayout:
     def scale_streams(self) -> int:
         """The loads that a thread of the scale producer has for each run."""
         c, p = self.config, self.problem
+        if p.has_pair_scales:
+            return ceil_div(self._scale_pairs, _SCALE_THREADS) * (1 + p.b.has_zeros)
         tokens = p.has_token_scales * ceil_div(c.m // self.band_tokens, _SCALE_THREADS)
         return ceil_div(c.n, _SCALE_THREADS) * (1 + p.b.has_zeros) + tokens
+
+    @property
+    def pair_scale_words(self) -> int:
+        """The size of a PairScale, or 0 if the kernel has none."""
+        p = self.problem
+        return p.has_pair_scales * (2 - self.has_narrow_scales + p.b.has_zeros)
+
+    @property
+    def _scale_pairs(self) -> int:
+        """Of a stage."""
+        return self.config.n // self.band_rows * self.config.k // 2
 
     @cached_property
     def pass_tokens(self) -> int:
@@ -214,6 +232,8 @@ class HopperLayout:
         tokens = (self.bands or p.has_token_scales) * max(c.m // self.band_tokens, 16) * 4
         if self.has_terms:
             rows, tokens = max(rows * p.b.has_zeros, 16) + c.n * _TERM_BYTES, c.m * _TERM_BYTES
+        if p.has_pair_scales:
+            rows = 16 + self._scale_pairs * 4 * self.pair_scale_words
         tiles, barriers = c.k * (c.m * p.token_bytes + p.b.element.bytes_for(c.n)), 16
         return tiles + c.k // self.scale_run * (rows + tokens) + barriers
 
@@ -265,6 +285,7 @@ class HopperLayout:
 
     def _registers_for(self, pass_tokens: int) -> int:
         on_their_way = self._pass_registers(pass_tokens) if pass_tokens else self.slabs * _STREAMING_REGISTERS
+        on_their_way += 12 * self.pair_scale_words
         return self.slabs * self.config.m // 2 + on_their_way + _ADDRESS_REGISTERS
 
     def _pass_registers(self, pass_tokens: int) -> int:

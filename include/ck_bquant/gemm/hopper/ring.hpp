@@ -4,6 +4,7 @@
 #include "ck_bquant/arch/hopper.hpp"
 #include "ck_bquant/gemm/hopper/policy.hpp"
 #include "ck_bquant/gemm/hopper/scale_terms.hpp"
+#include "ck_bquant/tile/pair_scales.hpp"
 #include "ck_bquant/tile/weight_tile.hpp"
 
 namespace ck_bquant::hopper {
@@ -57,11 +58,13 @@ struct Ring {
   static_assert((policy.scaling == Scaling::partial_sums) == (policy.pass_tokens > 0));
   static_assert(policy.scaling == Scaling::partial_sums || !is_fp8);
   static_assert(policy.scaling != Scaling::weights || is_same<Token, bf16>);
-  static_assert(B::block.k % policy.scale_k == 0 && B::block.n % policy.band_rows == 0);
+  static constexpr bool has_pairs = policy.scaling == Scaling::pairs;
+  static_assert(has_pairs ? is_same<Token, bf16> && halves == 1 : B::block.k % policy.scale_k == 0);
+  static_assert(B::block.n % policy.band_rows == 0);
 
   static constexpr bool has_bands = policy.token_scaling == TokenScaling::alone;
   static constexpr bool has_terms = policy.token_scaling == TokenScaling::by_product;
-  static constexpr int scaled_rows = has_bands || (has_terms && !B::has_zeros) ? 0 : tile.n;
+  static constexpr int scaled_rows = has_bands || has_pairs || (has_terms && !B::has_zeros) ? 0 : tile.n;
   static constexpr int bands = has_bands ? tile.n / policy.band_rows : is_fp8 && !has_terms;
   static constexpr int row_step = policy.weights_stay_shared ? slab_rows / 2 : 1;
 
@@ -100,8 +103,11 @@ struct Ring {
   struct Terms {
     ScaleTerms token_terms[scale_runs][tile.m], row_terms[scale_runs][tile.n];
   };
+  struct Pairs {
+    PairScaleTile<B, tile.n / policy.band_rows, tile.k> pair_scales;
+  };
   struct NoTerms {};
-  struct StageControl : conditional<has_terms, Terms, NoTerms> {
+  struct StageControl : conditional<has_terms, Terms, conditional<has_pairs, Pairs, NoTerms>> {
     Scales scales[scale_runs];
     arch::Barrier full, empty;
   };

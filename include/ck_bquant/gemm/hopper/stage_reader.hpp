@@ -43,6 +43,7 @@ class StageReader {
   struct Codes {
     WeightFragment words[steps];
     Vector<typename Scales::Row, 2> blocks[steps];
+    Vector<PairScale<B>, 4> pair_scales[ceil_div(steps, 2)];
   };
 
   CK_DEVICE StageReader(const typename Ring::Tiles& tiles, typename Ring::Control& control, u32 wave)
@@ -71,6 +72,12 @@ class StageReader {
     using Reader = conditional<Ring::is_fp8, Fp8Reader, typename Ring::Weights>;
     Codes<steps> codes{};
     Reader::load(codes.words, tiles[slot].weights[slab % halves], slab_in_half(slab), k / step);
+    if constexpr (Ring::has_pairs) {
+      const u32 band = first_row(slab) % policy.tile.n / policy.band_rows;
+      CK_UNROLL
+      for (int i = 0; i < steps; i += 2) codes.pair_scales[i / 2] = control[slot].pair_scales.load(band, k / step + i);
+      return codes;
+    }
     CK_UNROLL
     for (int i = 0; i < steps && (B::has_zeros || policy.scaling == Scaling::weights); ++i)
       codes.blocks[i] = control[slot].scales[(k + i * step) / policy.scale_k].row_pair(tile_row(slab));
@@ -85,6 +92,8 @@ class StageReader {
       const auto& block = codes.blocks[at][r % 2];
       if constexpr (Ring::is_fp8) {
         weights[r] = decode_quad<Element, B::has_zeros, policy.normal_codes>(codes.words[at][r], block.zero);
+      } else if constexpr (Ring::has_pairs) {
+        weights[r] = codes.pair_scales[at / 2][at % 2 * 2 + r / 2].decode(codes.words[at][r], r % 2);
       } else if constexpr (policy.scaling == Scaling::weights) {
         weights[r] = decode_scaled_pair<Element, typename B::Scale>(codes.words[at][r], r % 2, block.zero, block.scale);
       } else {

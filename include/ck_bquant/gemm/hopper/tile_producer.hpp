@@ -56,9 +56,11 @@ class TileProducer {
   using Weights = typename Ring::Weights;
   using WeightTile = typename Weights::Tile;
   using TokenTile = typename Ring::TokenTile;
-  static constexpr bool weights_across_k = Problem::layouts.b == Layout::across_k;
+  static constexpr bool weights_across_k =
+      Problem::layouts.b == Layout::across_k || Problem::layouts.b == Layout::shuffled_across;
   // A box is at most 256 elements wide, so the long rows of shuffled codes are described as 8-byte elements.
-  static constexpr int weight_element_bytes = Problem::layouts.b == Layout::shuffled ? 8 : 1;
+  static constexpr int weight_element_bytes =
+      Problem::layouts.b == Layout::shuffled || Problem::layouts.b == Layout::shuffled_across ? 8 : 1;
   // If every block filled its ring at once, the first stage of a late one would queue behind all of that. Where a
   // stage lasts long, two cover the wait for the first.
   static constexpr bool starts_gently = Ring::has_terms && policy.tile.m >= 128 && !Problem::is_grouped;

@@ -1,0 +1,78 @@
+"""The Hopper pipeline on a weight that is read transposed, as for the input's gradient: its scales change along K."""
+
+import random
+
+import pytest
+import torch
+from cases import HARD_VALUES, Case, check
+from compiling import nvrtc_log
+from random_problems import plans_of, random_format, with_random_sizes
+from routes import HOPPER, Route, on, on_pairs, routes_of
+from test_gpu_planner import LLAMA_SHAPES
+
+import ck_bquant as ck
+from ck_bquant.gpu.backend import GpuBackend, instances_of
+from ck_bquant.gpu.jit.machine import Machine
+from ck_bquant.gpu.target import Target
+from ck_bquant.plan.validation import describe
+
+BASE = Case(layout="RTC", block=(1, 128), shape=(21, 328, 1170))
+CASES = {
+    "hopper": BASE,
+    "hopper_m16_n128_k256_w4_s3_split2": BASE.but(block=(1, 32), zeros=True, bias="fp32", values="dead"),
+    "hopper_m64_n128_k64_w8_s3_cast2": Case("e2m1", "RTC", (1, 32), "e8m0", shape=(70, 300, 333), values="special"),
+    "hopper_m32_n64_k64_w4_s4": BASE.but(
+        scale="fp16", zeros=True, layout="RTR", groups=(5, 0, 40), shape=(50, 200, 260)
+    ),
+    "hopper_m8_n256_k128_w8_s2": Case("e5m2", "RRC", (1, -1), "fp32", shape=(5, 300, 270), values="special"),
+    "hopper_m48_n192_k128_w12_s2": Case("int8", "RCC", (3, 48), "fp32", shape=(50, 300, 270), outer="k"),
+}
+
+
+@on_pairs([(route, case) for config, case in CASES.items() for route in routes_of(config)])
+def test_product(route, case):
+    check(route, case)
+
+
+def check_a_random_one(route, seed):
+    rng = random.Random(seed)
+    case = random_format(rng).but(a="bf16", a_quant=None, activation=rng.choice((None, "gelu")), storage="padded")
+    case = case.but(layout=f"{case.layout[0]}T{case.layout[2]}", block=(1, rng.choice((16, 32, 64, 128, -1))))
+    case = case.but(shape=(0, rng.randrange(256), rng.randrange(32)), values=rng.choice(("random", *HARD_VALUES)))
+    case = with_random_sizes(case, rng, (300, 512, 700))
+    configs = [each.pipeline.config for each in plans_of(case, route.device, Target.named("sm_90a"))]
+    config = rng.choice([each for each in configs if each.pipeline == "hopper" and each.cluster <= 4])
+    check(Route(route.machine, str(config)), case)
+
+
+@on(HOPPER[:1])
+@pytest.mark.parametrize("seed", range(6))
+def test_random_problems_on_the_model(route, seed):
+    check_a_random_one(route, seed)
+
+
+@on(HOPPER[1:])
+@pytest.mark.parametrize("seed", range(60))
+def test_random_problems_on_the_gpu(route, seed):
+    check_a_random_one(route, seed)
+
+
+def gradient_plan(scheme, m, n, k):
+    backend = GpuBackend(torch.device("meta"), Machine(Target.named("sm_90a")))
+    w = ck.quantize(torch.empty(n, k, dtype=torch.bfloat16, device="meta"), scheme)
+    w = w.stored_for(backend.choose_shuffle(w.description.element, w.block))
+    return backend.gemm_plan(describe(torch.empty(m, n, dtype=torch.bfloat16, device="meta"), w))
+
+
+@pytest.mark.parametrize("scheme", ck.SCHEMES)
+def test_no_gradient_takes_the_portable_pipeline(scheme):
+    assert gradient_plan(scheme, 16, *LLAMA_SHAPES[1]).explanations[0].pipeline == "hopper"
+    assert gradient_plan(scheme, 2048, *LLAMA_SHAPES[1]).explanations[0].pipeline in ("hopper", "vendor")
+
+
+@pytest.mark.parametrize(("scheme", "m"), [("int4_g128", 2048), ("int4_g32_zp", 64), ("fp8_row", 1)])
+def test_default_configs_compile_without_spills(scheme, m):
+    for instance in instances_of([gradient_plan(scheme, m, *LLAMA_SHAPES[1])]):
+        log = nvrtc_log(instance, "sm_90a")
+        assert " 0 bytes spill stores" in log
+        assert "serialized" not in log
