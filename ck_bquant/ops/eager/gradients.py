@@ -18,7 +18,7 @@ def differentiable_gemm(run: Run, problem: Problem, arguments: Arguments) -> tor
     arguments = (
         arguments._replace(out_dtype=torch.float32, config=None) if activation else arguments._replace(out_dtype=dtype)
     )
-    sums: torch.Tensor = _Product.apply(arguments.a, arguments.bias, run, arguments)  # type: ignore[no-untyped-call]
+    sums: torch.Tensor = _Product.apply(arguments.a, arguments.bias, run, arguments, bool(activation))  # type: ignore[no-untyped-call]
     return activation.function(sums).to(dtype) if activation else sums
 
 
@@ -26,6 +26,11 @@ def straight_through(sums: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> to
     """`sums`, the product of a quantized copy of `a` and a dense `b`, with the gradient for `a` of a @ b."""
     result: torch.Tensor = _StraightThrough.apply(sums, a, b)  # type: ignore[no-untyped-call]
     return result
+
+
+def behind_activation(grad: torch.Tensor, a_dtype: torch.dtype) -> torch.Tensor:
+    """The fp32 gradient of an activation's input, as the next product takes it. fp16 would lack the range."""
+    return grad.bfloat16() if a_dtype == torch.bfloat16 else grad
 
 
 def through_dense(grad: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -38,8 +43,8 @@ def of_bias(grad: torch.Tensor, offsets: torch.Tensor | None, shape: torch.Size)
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Any, bias: Any, run: Run, arguments: Arguments) -> Any:
-        ctx.run, ctx.b = run, arguments.b
+    def forward(ctx: Any, a: Any, bias: Any, run: Run, arguments: Arguments, is_activated: bool) -> Any:
+        ctx.run, ctx.b, ctx.is_activated = run, arguments.b, is_activated
         ctx.a_dtype, ctx.bias_shape = getattr(a, "dtype", None), getattr(bias, "shape", None)
         ctx.save_for_backward(arguments.offsets)
         return run(arguments)
@@ -48,10 +53,11 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (offsets,), grad_a, grad_bias = ctx.saved_tensors, None, None
         if ctx.needs_input_grad[0]:
-            grad_a = ctx.run(Arguments(grad, ctx.b.mT, offsets, out_dtype=ctx.a_dtype))
+            rows = behind_activation(grad, ctx.a_dtype) if ctx.is_activated else grad
+            grad_a = ctx.run(Arguments(rows, ctx.b.mT, offsets, out_dtype=ctx.a_dtype))
         if ctx.needs_input_grad[1]:
             grad_bias = of_bias(grad, offsets, ctx.bias_shape)
-        return grad_a, grad_bias, None, None
+        return grad_a, grad_bias, None, None, None
 
 
 class _StraightThrough(torch.autograd.Function):

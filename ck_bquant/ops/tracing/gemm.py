@@ -120,7 +120,8 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         grads[_A.start] = gradients.through_dense(grad, b.mT if b_transposed else b)
     elif needs_grad_a:
         options = (not b_transposed, offsets, None, None, None, ctx.a_dtype, None)
-        grads[_A.start] = _gemm(*flat_operand("grad", grad), *inputs[_B], *options)
+        rows = grad if activation is None else gradients.behind_activation(grad, ctx.a_dtype)
+        grads[_A.start] = _gemm(*flat_operand("grad", rows), *inputs[_B], *options)
     if ctx.needs_input_grad[_B.start] and has_dense_b:
         # A is quantized here, and its product with the identity has the values that the forward pass used.
         identity = flat_operand("b", torch.eye(b.shape[-1 if b_transposed else -2], device=b.device))

@@ -6,6 +6,9 @@
 
 namespace ck_bquant {
 
+template <class T>
+inline constexpr bool is_fnuz = is_same<T, e4m3fnuz> || is_same<T, e5m2fnuz>;
+
 // to_float() and from_float(), by one instruction where the device has one.
 template <class T>
 CK_DEVICE float widen(T value) {
@@ -13,6 +16,14 @@ CK_DEVICE float widen(T value) {
     return arch::unpack_fp16_pair(value.code)[0];
   } else if constexpr (is_same<T, e4m3>) {
     return arch::unpack_fp16_pair(arch::e4m3_to_fp16_pair(value.code))[0];
+  } else if constexpr (is_same<T, e5m2>) {
+    return arch::unpack_fp16_pair(value.code << 8)[0];
+  } else if constexpr (is_same<T, e2m1> || is_fnuz<T>) {
+    // With its fields in fp32's places a code reads too small by the difference of the biases, subnormals included.
+    constexpr u32 shift = 23 - T::mantissa_bits, sign_code = 1 << (T::bits - 1);
+    const u32 small = u32(int(u32(value.code) << (32 - T::bits)) >> (32 - T::bits - shift));
+    const float exact = bit_cast<float>(small & (0x80000000 | (sign_code - 1) << shift)) * power_of_two(127 - T::bias);
+    return is_fnuz<T> && value.code == sign_code ? bit_cast<float>(fp32_nan_bits) : exact;
   } else {
     return to_float(value);
   }
@@ -80,11 +91,31 @@ CK_DEVICE u32 e4m3_pair_by_hand(u32 codes) {
   return arch::fma_pairs<T>(small, power_of_two_pair<T>(T::bias - e4m3::bias), nan_or_zero);
 }
 
+// The same for FNUZ, whose NaN would read as negative zero. It takes NVIDIA's instructions.
+template <class Element>
+inline constexpr bool is_fnuz_by_hand = is_fnuz<Element> && arch::wave_size == 32;
+
+template <class T, class Element>
+CK_DEVICE u32 fnuz_pair_by_hand(u32 codes) {
+  if constexpr (T::exponent_bits == Element::exponent_bits) {
+    // T's top exponent would read as infinity.
+    const u32 pair = fnuz_pair_by_hand<bf16, Element>(codes);
+    return arch::pack_pair<T>(bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000));
+  } else {
+    constexpr int shift = T::mantissa_bits - Element::mantissa_bits;
+    const u32 small = arch::permute_bytes(codes, 0, 0x9180) << shift & both_halves(0x8000 | 0x7f << shift);
+    const u32 nan_or_zero = arch::halves_with_magnitude(arch::permute_bytes(codes, 0, 0x4140), both_halves(0x80));
+    return arch::fma_pairs<T>(small, power_of_two_pair<T>(T::bias - Element::bias), nan_or_zero);
+  }
+}
+
 // Every eight-bit format fits fp16 exactly.
 template <class Element>
 CK_DEVICE u32 bytes_to_fp16_pair(u32 codes) {
   if constexpr (is_decoded_by_hand<Element>) {
     return e4m3_pair_by_hand<fp16, true>(codes);
+  } else if constexpr (is_fnuz_by_hand<Element>) {
+    return fnuz_pair_by_hand<fp16, Element>(codes);
   } else if constexpr (is_same<Element, e4m3>) {
     return arch::e4m3_to_fp16_pair(codes);
   } else if constexpr (is_same<Element, e5m2>) {
@@ -104,6 +135,8 @@ CK_DEVICE u32 decode_pair(u32 codes, bool is_odd_row, u32 zero) {
   const int place = is_odd_row ? 4 : 0;
   if constexpr (is_decoded_by_hand<Element>) {
     return e4m3_pair_by_hand<T, false>(codes);
+  } else if constexpr (is_fnuz_by_hand<Element>) {
+    return fnuz_pair_by_hand<T, Element>(codes);
   } else if constexpr (Element::bits == 8) {
     const u32 pair = bytes_to_fp16_pair<Element>(codes);
     if constexpr (is_same<T, fp16>) return pair;
@@ -147,7 +180,7 @@ template <class Element, class Scale>
 CK_DEVICE u32 decode_scaled_pair(u32 codes, bool is_odd_row, u32 zero, float scale) {
   if constexpr (fits_bf16<Scale>) {
     return multiply_pairs<bf16>(decode_pair<bf16, Element>(codes, is_odd_row, zero), bit_cast<u32>(scale));
-  } else if constexpr (Element::bits == 8 && !is_decoded_by_hand<Element>) {
+  } else if constexpr (Element::bits == 8 && !is_decoded_by_hand<Element> && !is_fnuz_by_hand<Element>) {
     const auto values = arch::unpack_fp16_pair(bytes_to_fp16_pair<Element>(codes));
     return arch::pack_pair<bf16>(values[0] * scale, values[1] * scale);
   } else {

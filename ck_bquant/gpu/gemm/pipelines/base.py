@@ -266,6 +266,8 @@ class Pipeline(ABC):
     def decode_instructions(self, *, to_bf16: bool) -> int:
         """A wave's count for turning a slab's 128 of K into 16-bit values, from the assembler's listings."""
         p = self.problem
+        if p.b.element.name.endswith("fnuz"):
+            return 192
         if not p.b.element.shares_bytes:
             return 144 if to_bf16 else 48
         return (74 if p.b.element.is_integer else 138) + (0 if p.b_layout is Layout.shuffled else 40)
