@@ -54,7 +54,7 @@ def gemms(monkeypatch):
         run = getattr(eager, name)
         monkeypatch.setattr(eager, name, counted)
 
-    for name, weight_at in {"run": 1, "run_linear": 1, "run_with_input_scale": 3}.items():
+    for name, weight_at in {"run": 1, "run_linear": 1, "run_with_input_options": 4}.items():
         count(name, weight_at)
     return widths
 

@@ -53,6 +53,17 @@ class GpuBackend(Backend):
     def gemm_plans_up_to(self, problem: Problem, max_m: int) -> Iterable[Plan]:
         return (self.gemm_plan(problem.with_rows(m)) for m in distinct_sizes(problem, self.target, max_m))
 
+    def ordered_plans_up_to(self, problem: Problem, scale: Array | None, max_m: int) -> Iterable[Plan]:
+        order, scales = (
+            Buffer("order", Array.row_major((problem.k,), torch.int32)),
+            Buffer("scale", scale) if scale else None,
+        )
+        for m in distinct_sizes(Chain(problem).with_quantized_a().problem if scale else problem, self.target, max_m):
+            plan, sized = Plan(()), problem.with_rows(m)
+            self.gemm_in_order(plan, sized, GemmOperands.given(sized), order, scales)
+            self.gather(plan, GemmOperands.given(sized).a, order)  # a compiled graph gathers apart
+            yield plan
+
     def moe_plans_up_to(self, experts: Experts, dtype: torch.dtype, top_k: int, max_tokens: int) -> Iterable[Plan]:
         calls = distinct_calls(experts, dtype, top_k, max_tokens, self.target)
         return (self.planned(MOE_INPUTS, partial(self.moe, experts=experts, operands=each)) for each in calls)
@@ -68,6 +79,16 @@ class GpuBackend(Backend):
     ) -> Buffer[Quantized]:
         arguments = (x, scheme, config, scales, offsets)
         return self._kernels(plan).quantize(*arguments) or super().quantize(plan, *arguments)
+
+    def gather(
+        self,
+        plan: Plan,
+        x: Buffer[Array],
+        order: Buffer[Array],
+        scheme: Scheme | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Buffer[Any]:
+        return self._kernels(plan).gather(x, order, scheme, dtype) or super().gather(plan, x, order, scheme, dtype)
 
     def quantize_both(
         self, plan: Plan, x: Buffer[Array], scheme: Scheme, config: QuantizeConfig, offsets: Buffer[Array] | None

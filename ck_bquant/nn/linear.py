@@ -17,6 +17,7 @@ from ck_bquant.nn.weight_view import weight_of
 from ck_bquant.ops.eager import gemm as eager
 from ck_bquant.ops.gemm import autocast, linear
 from ck_bquant.ops.quantize import quantize
+from ck_bquant.ops.tracing.gather import gather_columns
 from ck_bquant.plan.validation import optional_scheme
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
@@ -100,14 +101,15 @@ class QuantLinear(MatrixHolder, torch.nn.Linear):
         if self._group is not None and (output := self._group.output_of(self, input)) is not None:
             return output
         bias, buffers = self._present_bias(), self._buffers
-        if not (is_tracing() or is_autocasting()) and buffers["input_order"] is None:
-            held, scale, a_quant = self._current(""), buffers["input_scale"], self.a_quant
-            if scale is None:
-                return eager.run_linear(input, held.weight, held.description, bias, a_quant)
-            if a_quant is not None:
-                output = eager.run_with_input_scale(input, scale, a_quant, held.weight, held.description, bias, None)
-                if output is not None:
-                    return output
+        if not (is_tracing() or is_autocasting()):
+            held, order, scale = self._current(""), buffers["input_order"], buffers["input_scale"]
+            if order is None and scale is None:
+                return eager.run_linear(input, held.weight, held.description, bias, self.a_quant)
+            output = eager.run_with_input_options(
+                input, order, scale, self.a_quant, held.weight, held.description, bias, None
+            )
+            if output is not None:
+                return output
         return self._multiply(input, self._operand(""), bias)
 
     def _present_bias(self) -> Any:
@@ -123,7 +125,8 @@ class QuantLinear(MatrixHolder, torch.nn.Linear):
         if (order := buffers["input_order"]) is not None:
             self._check_input(x)
             check_memory(order)
-            x = x.index_select(-1, order)
+            refuse_derivatives(x)
+            x = gather_columns(x, order)
         elif buffers["input_scale"] is not None:
             self._check_input(x)
         return self._product(x, weight, bias, None)
@@ -136,7 +139,9 @@ class QuantLinear(MatrixHolder, torch.nn.Linear):
             raise ValueError("a_quant is None on a layer with an input_scale; expected a scheme, or input_scale=None")
         x = autocast(x)
         if not is_tracing():
-            product = eager.run_with_input_scale(x, scale, self.a_quant, weight, weight.description, bias, out_dtype)
+            product = eager.run_with_input_options(
+                x, None, scale, self.a_quant, weight, weight.description, bias, out_dtype
+            )
             if product is not None:
                 return product
         rows = as_rows(x)

@@ -2,6 +2,7 @@
 
 import torch
 
+from ck_bquant.formats.descriptions import Array
 from ck_bquant.formats.packing import grid_shape
 from ck_bquant.nn.convert import check_model
 from ck_bquant.nn.experts import QuantExperts
@@ -30,11 +31,13 @@ def warm(model: torch.nn.Module, max_tokens: int, *, top_k: int | None = None) -
     if top_k is not None:
         _check_count("top_k", top_k)
     problems: set[tuple[Problem, int]] = set()
-    expert_layers = set()
+    expert_layers, ordered = set(), set()
     for name, module in model.named_modules():
         parent = model.get_submodule(name.rpartition(".")[0])
         if isinstance(module, QuantLinear) and _has_work(module.qweight):
             problems |= {(problem, max_tokens) for problem in _problems_of(module, max_tokens, parent)}
+            if module.input_order is not None:
+                ordered.add(_ordered_problem_of(module))
         elif isinstance(module, QuantExperts) and _has_work(module.down):
             row = _row_for(module, module.hidden_dim, module.down.device)
             if is_presorted(module) and not getattr(parent, "routes_once", False):
@@ -49,6 +52,9 @@ def warm(model: torch.nn.Module, max_tokens: int, *, top_k: int | None = None) -
     for problem, rows in problems:
         backend = backend_for(problem.device)
         backend.load(backend.gemm_plans_up_to(problem, rows))
+    for problem, scale in ordered:
+        backend = backend_for(problem.device)
+        backend.load(backend.ordered_plans_up_to(problem, scale, max_tokens))
     for experts, dtype, count, tokens in expert_layers:
         backend = backend_for(experts.device)
         backend.load(backend.moe_plans_up_to(experts, dtype, count, tokens))
@@ -77,6 +83,12 @@ def _problems_of(layer: QuantLinear, max_tokens: int, parent: torch.nn.Module) -
     if not problems or (max_tokens > MAX_COPIED_ROWS and not takes_slices(parent)):
         problems.add(_problem_of(layer, row, layer.qweight, layer.bias))
     return problems
+
+
+def _ordered_problem_of(layer: QuantLinear) -> tuple[Problem, Array | None]:
+    row, scale = _row_for(layer, layer.qweight.shape[1], layer.qweight.device), layer.input_scale
+    problem = describe(row, layer.qweight.mT, bias=layer.bias, a_quant=layer.a_quant)
+    return problem, None if scale is None else Array.of(scale)
 
 
 def _problem_of(layer: QuantLinear, row: torch.Tensor, weight: QuantTensor, bias: torch.Tensor | None) -> Problem:

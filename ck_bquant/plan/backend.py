@@ -84,6 +84,10 @@ class Backend:
         """Between them, they have the kernels for every M from 1 to `max_m`."""
         return ()
 
+    def ordered_plans_up_to(self, problem: Problem, scale: Array | None, max_m: int) -> Iterable[Plan]:
+        """The same for `gemm_in_order`."""
+        return ()
+
     def moe_plans_up_to(self, experts: Experts, dtype: torch.dtype, top_k: int, max_tokens: int) -> Iterable[Plan]:
         """The same for contiguous tokens, with either type of id, and with routing weights in fp32 or in `dtype`."""
         return ()
@@ -103,6 +107,39 @@ class Backend:
             codes = self.quantize(plan, operands.a, problem.a_quant, scales=scales)
             problem, operands = replace(problem, a=codes.holds, a_quant=None), replace(operands, a=codes)
         return self.gemm(plan, problem, operands)
+
+    def gemm_in_order(
+        self, plan: Plan, problem: Problem, operands: GemmOperands, order: Buffer[Array], scales: Buffer[Array] | None
+    ) -> Buffer[Any]:
+        """`gemm_with_scales` of the columns of a dense A that `order` lists."""
+        x, problem = operands.a, replace(problem, a=Strided.row_major((problem.m, problem.k), problem.a_data.dtype))
+        if scales or not problem.a_quant or problem.is_empty:
+            return self.gemm_with_scales(plan, problem, replace(operands, a=self.gather(plan, x, order)), scales)
+        chain, multiply = self._product(plan, problem, None)
+        # The step that would quantize A gathers it too.
+        rounding = next((step for step in chain.steps if step.kind in (Kind.quantize_a, Kind.widen_a)), None)
+        dtype = rounding.inner.a_data.dtype if rounding and rounding.kind is Kind.widen_a else None
+        a = self.gather(plan, x, order, problem.a_quant if rounding else None, dtype)
+        return self._around(
+            plan, [step for step in chain.steps if step is not rounding], replace(operands, a=a), multiply
+        )
+
+    def gather(
+        self,
+        plan: Plan,
+        x: Buffer[Array],
+        order: Buffer[Array],
+        scheme: Scheme | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Buffer[Any]:
+        """A matrix's columns in an int32 `order`, quantized by any `scheme`, and dequantized again to any `dtype`."""
+        if scheme:
+            x = self.gather(plan, x, order)
+            return self.round_trip(plan, x, scheme, dtype) if dtype else self.quantize(plan, x, scheme)
+        holds = Array.row_major(x.holds.shape, x.holds.dtype)
+        return plan.compute(
+            "gathered a", holds, lambda x, order: _viewed(x, holds.shape).index_select(1, order), x, order
+        )
 
     def quantize(
         self,

@@ -106,6 +106,32 @@ class QuantKernels:
         self.plan.launches.append(Job(shape, operands, policy, config).over_rows("quantize_rows", step, eps=eps))
         return out, total
 
+    def gather(
+        self, x: Buffer[Array], order: Buffer[Array], scheme: Scheme | None, dtype: torch.dtype | None
+    ) -> Buffer[Any] | None:
+        shape, scheme = x.holds.shape, scheme and _with_scale_dtype(scheme, x)
+        if not fits_kernels(shape) or (scheme and not has_row_quantizer(scheme)):
+            return None
+        config = _FOR_FEW_VALUES if _has_few_values(shape) else _DEFAULT
+        if not (
+            policy := whole_row_policy(shape[-1], scheme.block[1] if scheme else 1, x.holds.dtype.itemsize, config)
+        ):
+            return None
+        job = Job(shape, {"x": Operand.of(x), "weight": Operand.of(order)}, policy, config)
+        if job.gathering_bytes > self.target.shared_bytes_per_block(1):
+            return None
+        source, out_dtype = f"GatheredRows<{FLOAT_DTYPES[x.holds.dtype]}, aligned>", dtype or x.holds.dtype
+        out: Buffer[Any]
+        if scheme and not dtype:
+            out = self._codes(scheme, shape)
+            results, step = _parts(out), _quantize_rows(source, scheme, scheme.element)
+        else:
+            out = self.plan.allocate("gathered a", Array.row_major(shape, out_dtype))
+            results = {"out": Operand.of(out)}
+            step = _quantize_rows(source, scheme, FLOAT_DTYPES[out_dtype]) if scheme else f"StoreRows<{source}>"
+        self.plan.launches.append(replace(job, operands={**job.operands, **results}).gathering(step))
+        return out
+
     def dequantize(self, x: Buffer[Quantized], dtype: torch.dtype) -> Buffer[Array] | None:
         """The result is contiguous along the axis that the codes are."""
         q, swaps = x.holds, x.holds.packed_axis == -2

@@ -86,6 +86,16 @@ class Job:
     def over_rows(self, header: str, step: str, **values: float) -> Launch:
         return self._launch(header, f"RowKernel<policy, {step}>", self.row_tiles, SCRATCH_BYTES, values)
 
+    @property
+    def gathering_bytes(self) -> int:
+        """Of the shared memory that `gathering` takes."""
+        values = self.policy.threads * self.policy.pieces * PIECE
+        return SCRATCH_BYTES + values * self.operands["x"].layout.dtype.itemsize
+
+    def gathering(self, step: str) -> Launch:
+        kernel = f"GatherKernel<policy, {FLOAT_DTYPES[self.operands['x'].layout.dtype]}, {step}>"
+        return self._launch("gather", kernel, self.row_tiles, self.gathering_bytes, {})
+
     def partial_amaxes(self, source: str, count: int, *, is_two_sided: bool) -> Launch:
         kernel = f"PartialAmaxKernel<policy, {source}, {str(is_two_sided).lower()}>"
         launch = self._launch("quantize_rows", kernel, self.row_tiles, SCRATCH_BYTES, {"partial_count": count})

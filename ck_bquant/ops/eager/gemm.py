@@ -12,6 +12,7 @@ from ck_bquant.formats import ACTIVATION_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized, span_of
 from ck_bquant.ops.backends import backend_for
 from ck_bquant.ops.eager import adapters, ahead, gradients
+from ck_bquant.ops.eager.gather import is_order_for
 from ck_bquant.plan import memo
 from ck_bquant.plan.launches import Buffer, Plan
 from ck_bquant.plan.memo import UNKEYABLE, layout_of, remember
@@ -97,31 +98,41 @@ def run_linear(x: Any, weight: QuantTensor, description: Quantized, bias: Any, a
     return run(x, weight, None, bias, a_quant, None, None, None, None, None, True)  # type: ignore[no-any-return]
 
 
-def run_with_input_scale(
+def run_with_input_options(
     x: Any,
-    scale: torch.Tensor,
-    scheme: Scheme,
+    order: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    scheme: Scheme | None,
     weight: QuantTensor,
     description: Quantized,
     bias: Any,
     out_dtype: torch.dtype | None,
 ) -> torch.Tensor | None:
-    """`linear` with `x` quantized by one given scale. None if a gradient is due, or `x` is not plain rows."""
+    """`linear` with any `order` of the columns of `x`, and any one `scale` for `scheme`.
+
+    None if a gradient is due, or the tensors are not as a layer usually has them.
+    """
     if forward_ad._current_level >= 0:
         refuse_derivatives(x, bias)
     if torch.is_grad_enabled() and (_needs_grad(x) or _needs_grad(bias)):
         return None
     try:
-        layouts = layout_of(x), layout_of(scale), None if bias is None else layout_of(bias)
+        layouts = (
+            layout_of(x),
+            None if order is None else layout_of(order),
+            None if scale is None else layout_of(scale),
+            None if bias is None else layout_of(bias),
+        )
         key = (layouts, description.key, scheme, out_dtype)
         runner = memo.entries.get(key)
     except UNKEYABLE:
         return None
     if runner is None:
         runner = remember(
-            key, _prepare_with_input_scale(Arguments(x, weight.mT, None, bias, out_dtype=out_dtype), scale, scheme)
+            key,
+            _prepare_with_input_options(Arguments(x, weight.mT, None, bias, out_dtype=out_dtype), order, scale, scheme),
         )
-    return runner(x, weight, bias, scale) if runner else None
+    return runner(x, weight, bias, order, scale) if runner else None
 
 
 def _run_record(arguments: Arguments) -> Any:
@@ -160,10 +171,14 @@ def _prepare_linear(arguments: Arguments) -> Runner | tuple[()]:
     return () if call.copies_a else runner
 
 
-def _prepare_with_input_scale(arguments: Arguments, scale: torch.Tensor, scheme: Scheme) -> Runner | tuple[()]:
+def _prepare_with_input_options(
+    arguments: Arguments, order: torch.Tensor | None, scale: torch.Tensor | None, scheme: Scheme | None
+) -> Runner | tuple[()]:
     a = arguments.a
     is_plain = isinstance(a, torch.Tensor) and a.dtype in ACTIVATION_DTYPES and a.shape[-1:] == arguments.b.shape[:1]
-    if not is_plain or (scale.dtype, scale.shape, scale.device) != (torch.float32, (), a.device):
+    if not is_plain or (order is not None and not is_order_for(order, a)):
+        return ()
+    if scale is not None and not (scheme and (scale.dtype, scale.shape, scale.device) == (torch.float32, (), a.device)):
         return ()
     call, backend = checked_call(arguments), backend_for(a.device)
     if call.copies_a:
@@ -171,9 +186,12 @@ def _prepare_with_input_scale(arguments: Arguments, scale: torch.Tensor, scheme:
 
     def build(plan: Plan) -> Buffer[Any]:
         problem, operands = replace(call.problem, a_quant=scheme), _operands(plan, call, has_out=False)
-        return backend.gemm_with_scales(plan, problem, operands, Buffer.optional("scale", scale))
+        scales = Buffer.optional("scale", scale)
+        if columns := Buffer.optional("order", order):
+            return backend.gemm_in_order(plan, problem, operands, columns, scales)
+        return backend.gemm_with_scales(plan, problem, operands, scales)
 
-    return backend.runner(("a", "b", "bias", "scale"), build)
+    return backend.runner(("a", "b", "bias", "order", "scale"), build)
 
 
 def _overlaps(out: torch.Tensor, operands: tuple[Any, ...]) -> bool:

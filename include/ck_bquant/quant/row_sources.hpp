@@ -34,12 +34,7 @@ struct NormedRows {
   template <Policy policy>
   CK_DEVICE NormedRows(const QuantArgs& args, const RowTile<policy>& tile)
       : x(args.x, tile.origin), weight(args.weight, tile.origin) {
-    // x has just been written, but the weight was last read a whole model ago.
-    const bool is_first_tile = arch::block_index() == 0;
-    CK_UNROLL
-    for (int i = 0; i < policy.pieces; ++i) {
-      if (is_first_tile && tile.place(i).count > 0) arch::prefetch_to_l2(weight.at(tile.place(i)));
-    }
+    tile.prefetch_once(weight);
   }
 
   template <Policy policy>

@@ -27,6 +27,16 @@ class RowTile {
   // Of this lane's `i`th piece. Neighbouring lanes hold neighbouring pieces, so a wave moves whole lines.
   CK_DEVICE Place place(int i) const { return {0, i * step, min(values_left - i * step, piece_size)}; }
 
+  // For an operand that all rows share. x has just been written, but this was last read a whole model ago.
+  template <class T, bool aligned>
+  CK_DEVICE void prefetch_once(const Window<T, aligned>& window) const {
+    const bool is_first_tile = arch::block_index() == 0;
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) {
+      if (is_first_tile && place(i).count > 0) arch::prefetch_to_l2(window.at(place(i)));
+    }
+  }
+
   // All the loads are in flight before the first is used.
   template <class T, bool aligned>
   CK_DEVICE Pieces<T> load(const Window<T, aligned>& window) const {
