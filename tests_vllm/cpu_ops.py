@@ -3,6 +3,7 @@
 import os
 from importlib.metadata import version
 
+import stubbed_kernels
 import torch
 
 WRONG_KERNEL = "CK_BQUANT_TEST_WRONG_KERNEL"
@@ -21,15 +22,19 @@ def write_cache(key, value, key_cache, value_cache, slots, *_, **__):
 
 
 def attention(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **options):
-    assert options["causal"] and options["s_aux"] is None and not options["softcap"]
-    assert options["sliding_window"] in (-1, (-1, -1))
+    assert options["causal"] and not options["softcap"]
+    window, sinks = options["sliding_window"], options["s_aux"]
     for pages, length, start, stop in zip(block_table, seq_lens, query_start_loc, query_start_loc[1:], strict=False):
+        assert window in (-1, (-1, -1)) or length <= (window if isinstance(window, int) else window[0])
         positions = torch.arange(length)
         where = pages[positions // key_cache.shape[2]].long(), slice(None), positions % key_cache.shape[2]
-        heads = (each.transpose(0, 1) for each in (query[start:stop], key_cache[where], value_cache[where]))
-        is_seen = positions <= positions[length - (stop - start) :, None]
-        mixed = torch.nn.functional.scaled_dot_product_attention(*heads, is_seen, scale=scale, enable_gqa=True)
-        output[start:stop] = mixed.transpose(0, 1)
+        repeats = query.shape[1] // key_cache.shape[1]
+        keys, values = (cache[where].float().repeat_interleave(repeats, 1) for cache in (key_cache, value_cache))
+        scores = torch.einsum("qhd,khd->hqk", query[start:stop].float(), keys) * scale
+        scores.masked_fill_(positions > positions[length - (stop - start) :, None], -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, stop - start, 1)], -1)
+        output[start:stop] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
 
 
 def route(weights, ids, _, logits, renormalize=False, *__, **___):
@@ -82,5 +87,7 @@ def register():
 
         cpu_moe.cpu_prepack_moe_weight, cpu_moe.cpu_fused_moe = lambda weight, isa: weight, dense_experts
         sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
+    if path := os.environ.get(stubbed_kernels.SAVE_TO):
+        stubbed_kernels.install(path)
     if kind := os.environ.get(WRONG_KERNEL):
         plant_wrong_kernel(kind)

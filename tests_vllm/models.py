@@ -1,6 +1,7 @@
 """Tiny checkpoints, and what `from_pretrained` makes of them."""
 
 import checkpoint_files as files
+import numpy as np
 import torch
 import transformers
 
@@ -27,11 +28,18 @@ files.CONFIGS |= {
     "vllm_dense": lambda: transformers.LlamaConfig(**_SIZES, num_key_value_heads=2, attention_bias=True),
     "vllm_tied": lambda: transformers.Qwen3Config(**_TIED),
     "vllm_fused": lambda: transformers.Phi3Config(**_SIZES, pad_token_id=0, eos_token_id=1),
-    "vllm_oss": lambda: transformers.GptOssConfig(**_SIZES, num_key_value_heads=2, num_local_experts=4),
+    "vllm_oss": lambda: transformers.GptOssConfig(
+        **_SIZES, num_key_value_heads=2, num_local_experts=4, num_experts_per_tok=3
+    ),
+    "vllm_llama4": lambda: transformers.Llama4TextConfig(
+        **_SIZES, num_key_value_heads=2, num_local_experts=4, intermediate_size_mlp=192, attn_temperature_tuning=False
+    ),
 }
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
+_GROUPS = {"qscheme": "per_group", "group_size": 32, "ch_axis": -1}
+_QUARK = {"export": {"kv_cache_group": []}, "exclude": ["lm_head"], "layer_quant_config": {}, "layer_type_quant_config": {}}
 # vLLM goes by the config alone, where we go by the tensors.
 _ROUTER = {"ignored_layers": ["model.layers.1.mlp.gate"]}
 
@@ -53,18 +61,34 @@ PACKED = {
     "fp8_b64": (files.fp8((64, 64)), {**FP8, "weight_block_size": [64, 64]}),
     "fp8_b128": (files.fp8((128, 128)), {**FP8, **_ROUTER, "weight_block_size": [128, 128]}),
     "fp8_whole": (tensor_fp8, {**FP8, **_ROUTER}),
+    "quark_mxfp4": (files.mxfp4, {**files.quark_config(dtype="fp4", scale_format="e8m0", **_GROUPS), **_QUARK}),
     "fp8_static": (static_fp8, {**FP8, "activation_scheme": "static"}),
 }
 
 
 def checkpoint(folder, kind, architecture="vllm_moe", **options):
     """`kind` is another tool's format, or the scheme of a compressed-tensors checkpoint that we write."""
-    if kind in PACKED:
+    if str(kind) in PACKED:
         return files.write(folder, architecture, *PACKED[kind], **options)[0]
     model = files.tiny(architecture).bfloat16()
     if kind != "dense":
         ck.quantize_model(model, kind, **options)
     model.save_pretrained(folder)
+    return folder
+
+
+def gpt_oss(folder):
+    """As it was published: the experts in MXFP4, and all else dense."""
+    rng = np.random.default_rng(0)
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, k, n = tensors.pop(name).shape
+            parts, _ = files.mxfp4(rng, experts * n, k)
+            tensors[f"{name}_blocks"] = torch.tensor(parts["weight"]).view(experts, n, -1, 16)
+            tensors[f"{name}_scales"] = torch.tensor(parts["weight_scale"]).view(experts, n, -1)
+
+    files.rewrite(checkpoint(folder, "dense", "vllm_oss"), pack, quantization_config={"quant_method": "mxfp4"})
     return folder
 
 

@@ -8,7 +8,7 @@ import engine
 import pytest
 import torch
 from cpu_ops import WRONG_KERNEL
-from models import checkpoint, errors, expected_of
+from models import checkpoint, errors, expected_of, gpt_oss
 
 import ck_bquant as ck
 
@@ -30,7 +30,7 @@ def distance_from(outcome, model):
     return worst
 
 
-@pytest.mark.parametrize("kind", ["gptq", "awq", "fp8_b64", "fp8_static", "int4_g32_zp", "int8_row", "mxfp4"])
+@pytest.mark.parametrize("kind", ["gptq", "awq", "fp8_b64", "fp8_static", "int4_g32_zp", "int8_row", "quark_mxfp4"])
 def test_each_format_matches_from_pretrained(tmp_path, kind):
     path = checkpoint(tmp_path, kind)
     outcome = engine.run(path, dtype="float32")
@@ -45,9 +45,27 @@ def test_decode_steps_in_batches(tmp_path):
     assert errors(engine.run(path, requests=requests, dtype="float32"), expected).max() < TOLERANCE
 
 
-def test_a_dense_model_with_biases_and_act_order(tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_dense_model_with_biases_and_act_order(tmp_path, ranks):
     path = checkpoint(tmp_path, "act_order", "vllm_dense")
-    assert distance(engine.run(path, dtype="float32"), path) < TOLERANCE
+    assert distance(engine.run(path, dtype="float32", tensor_parallel_size=ranks), path) < TOLERANCE
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gpt_oss(tmp_path, ranks):
+    """Its experts have biases and clamps."""
+    outcome = engine.run(gpt_oss(tmp_path), dtype="float32", tensor_parallel_size=ranks)
+    assert distance(outcome, tmp_path) < TOLERANCE
+    assert "ck_bquant runs 2 e2m1 expert layers" in outcome.log
+
+
+@pytest.mark.parametrize("architecture", ["vllm_oss", "vllm_llama4"])
+def test_dense_stacks_of_experts_are_quantized_as_they_load(tmp_path, architecture):
+    """Llama 4's routing weights multiply the input."""
+    path = checkpoint(tmp_path, "dense", architecture)
+    outcome = engine.run(path, dtype="float32", additional_config={"ck_bquant": {"scheme": "int4_g32"}})
+    assert distance(outcome, path, scheme="int4_g32") < TOLERANCE
+    assert "2 int4 expert layers" in outcome.log
 
 
 def test_a_checkpoint_whose_layers_are_fused_already(tmp_path):
@@ -171,12 +189,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, options, message):
 
 def test_experts_that_cannot_share_a_gemm_are_refused(tmp_path):
     assert_refused(engine.run(checkpoint(tmp_path, "act_order")), "experts has act-order")
-
-
-def test_an_option_of_experts_is_refused_by_name(tmp_path):
-    path = checkpoint(tmp_path, "dense", "vllm_oss")
-    outcome = engine.run(path, additional_config={"ck_bquant": {"scheme": "mxfp4"}})
-    assert_refused(outcome, "the activation swigluoai, for model.layers.0.mlp.experts, is not supported")
 
 
 def assert_refused(outcome, message):

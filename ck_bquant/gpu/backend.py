@@ -46,9 +46,12 @@ class GpuBackend(Backend):
     def bind(self, launches: Sequence[KernelLaunch], places: Places) -> Callable[..., None]:
         return self.machine.bind(cast(Sequence[Launch], launches), places)
 
-    def load(self, plans: Iterable[Plan]) -> None:
+    def load(self, plans: Iterable[Plan], progress: Callable[[int, int], object] | None = None) -> None:
+        instances = instances_of(plans)
         with ThreadPoolExecutor() as pool:
-            list(pool.map(self.machine.load, instances_of(plans)))
+            for count, _ in enumerate(pool.map(self.machine.load, instances), 1):
+                if progress:
+                    progress(count, len(instances))
 
     def gemm_plans_up_to(self, problem: Problem, max_m: int) -> Iterable[Plan]:
         return (self.gemm_plan(problem.with_rows(m)) for m in distinct_sizes(problem, self.target, max_m))

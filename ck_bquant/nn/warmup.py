@@ -1,5 +1,7 @@
 """warm: compiles a model's kernels before the first request needs them."""
 
+from collections import defaultdict
+
 import torch
 
 from ck_bquant.formats.descriptions import Array
@@ -13,6 +15,7 @@ from ck_bquant.nn.routed_experts import RoutedExperts, is_presorted
 from ck_bquant.ops.backends import backend_for
 from ck_bquant.ops.gemm import autocast
 from ck_bquant.ops.quantize import quantize
+from ck_bquant.plan.launches import Plan
 from ck_bquant.plan.problem import Problem
 from ck_bquant.plan.validation import describe
 from ck_bquant.tensor import QuantTensor
@@ -30,6 +33,12 @@ def warm(model: torch.nn.Module, max_tokens: int, *, top_k: int | None = None) -
     _check_count("max_tokens", max_tokens)
     if top_k is not None:
         _check_count("top_k", top_k)
+    for device, plans in plans_for(model, max_tokens, top_k).items():
+        backend_for(device).load(plans)
+
+
+def plans_for(model: torch.nn.Module, max_tokens: int, top_k: int | None) -> dict[torch.device, list[Plan]]:
+    """What `warm` loads. Layers that are alike are planned once."""
     problems: set[tuple[Problem, int]] = set()
     expert_layers, ordered = set(), set()
     for name, module in model.named_modules():
@@ -49,15 +58,14 @@ def warm(model: torch.nn.Module, max_tokens: int, *, top_k: int | None = None) -
             else:
                 expert_layers.add((module.description, row.dtype, count, tokens))
 
+    plans: dict[torch.device, list[Plan]] = defaultdict(list)
     for problem, rows in problems:
-        backend = backend_for(problem.device)
-        backend.load(backend.gemm_plans_up_to(problem, rows))
+        plans[problem.device] += backend_for(problem.device).gemm_plans_up_to(problem, rows)
     for problem, scale in ordered:
-        backend = backend_for(problem.device)
-        backend.load(backend.ordered_plans_up_to(problem, scale, max_tokens))
+        plans[problem.device] += backend_for(problem.device).ordered_plans_up_to(problem, scale, max_tokens)
     for experts, dtype, count, tokens in expert_layers:
-        backend = backend_for(experts.device)
-        backend.load(backend.moe_plans_up_to(experts, dtype, count, tokens))
+        plans[experts.device] += backend_for(experts.device).moe_plans_up_to(experts, dtype, count, tokens)
+    return plans
 
 
 def _has_work(weight: QuantTensor) -> bool:

@@ -74,8 +74,8 @@ class Backend:
         """Compiles and loads the kernels. The result takes the pointers that `places` counts, and starts them."""
         raise NotImplementedError("this back end plans no kernel launches")
 
-    def load(self, plans: Iterable[Plan]) -> None:
-        """Compiles their kernels, side by side."""
+    def load(self, plans: Iterable[Plan], progress: Callable[[int, int], object] | None = None) -> None:
+        """Compiles their kernels, side by side. `progress` is told how many are ready, and of how many."""
 
     def gemm_plan(self, problem: Problem, config: str | None = None) -> Plan:
         return self.planned(GEMM_INPUTS, lambda plan: self.gemm(plan, problem, GemmOperands.given(problem), config))

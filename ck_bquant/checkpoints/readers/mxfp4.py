@@ -6,7 +6,7 @@ from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.readers.base import Reader, Shape, Weight
 from ck_bquant.checkpoints.readers.sections import Config, Root
 from ck_bquant.formats.packing import grid_shape
-from ck_bquant.scheme import SCHEMES
+from ck_bquant.scheme import SCHEMES, Scheme
 from ck_bquant.tensor import QuantTensor
 
 _BLOCK = SCHEMES["mxfp4"].block
@@ -21,6 +21,9 @@ class Mxfp4(Reader):
 
     def __init__(self, config: Config) -> None:
         _Config.parse(config)
+
+    def declared_scheme(self, stored: Stored) -> Scheme | None:
+        return SCHEMES["mxfp4"] if ".experts." in stored.name else None
 
     def weight(self, stored: Stored, shape: Shape) -> Weight:
         grid = grid_shape(shape, _BLOCK)

@@ -58,6 +58,9 @@ class _Tensor(Section):
     scale_type: str | None = None
     scale_calculation_mode: str | None = None
 
+    def weight_element_and_block(self, where: str) -> tuple[str, Block]:
+        return self.element_and_block(where, channel_axes=(0, -2), group_axes=(-1, 1))
+
     def element_and_block(
         self, where: str, channel_axes: Iterable[int], group_axes: Iterable[int]
     ) -> tuple[str, Block]:
@@ -145,7 +148,7 @@ class Quark(Reader):
         refuse_if_set(f"{where}.bias", layer.bias)
         where += ".weight"
         spec = _parsed(where, base.needed(f"{where}, for {stored.name},", layer.weight))
-        element, block = spec.element_and_block(where, channel_axes=(0, -2), group_axes=(-1, 1))
+        element, block = spec.weight_element_and_block(where)
         base.checked_grid(stored, "block_size" if spec.qscheme == "per_block" else "group_size", shape, block)
         if element == "int4":
             require(f"{where}.qscheme, for int4,", spec.qscheme, ("per_tensor", "per_channel", "per_group"))
@@ -157,6 +160,14 @@ class Quark(Reader):
 
     def rule_for(self, stored: Stored) -> object:
         return self._layer(stored), self.feeds_cache(stored)
+
+    def declared_scheme(self, stored: Stored) -> Scheme | None:
+        where, layer = self._layer(stored)
+        if not _quantizes(layer.weight) or _is_among(self._config.exclude or (), stored):
+            return None
+        spec = _parsed(f"{where}.weight", layer.weight)
+        scale_dtype = E8M0 if spec.scale_format == "e8m0" else None
+        return Scheme(*spec.weight_element_and_block(f"{where}.weight"), scale_dtype, spec.dtype == "uint4")
 
     def activations(self, stored: Stored) -> Activations:
         where, layer = self._layer(stored)

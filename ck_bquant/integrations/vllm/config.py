@@ -1,5 +1,6 @@
 """CkConfig: what vLLM asks for each layer's method."""
 
+from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -27,8 +28,9 @@ from ck_bquant.integrations.vllm.experts import CkExpertsMethod
 from ck_bquant.integrations.vllm.head import CkHeadMethod
 from ck_bquant.integrations.vllm.linear import CkLinearMethod
 from ck_bquant.integrations.vllm.names import Names
-from ck_bquant.integrations.vllm.startup import Startup, logger
-from ck_bquant.integrations.vllm.versions import ADDED_KEYS, SHARED_METHODS
+from ck_bquant.integrations.vllm.startup import Startup
+from ck_bquant.integrations.vllm.versions import GPT_OSS_METHODS, SHARED_METHODS, as_stored
+from ck_bquant.integrations.vllm.warmup import logger
 from ck_bquant.nn.dense_experts import ROUTERS
 
 
@@ -44,8 +46,8 @@ class CkConfig(QuantizationConfig):
         self._renamed: dict[str, str] = {}
         if checkpoint is not None:
             try:
-                self._vllms = get_quantization_config(checkpoint["quant_method"]).from_config(dict(checkpoint))
-            except ValueError as error:  # such as act-order, which matters only if a layer needs vLLM
+                self._vllms = get_quantization_config(checkpoint["quant_method"]).from_config(deepcopy(checkpoint))
+            except Exception as error:  # such as act-order, which matters only if a layer needs vLLM
                 self._vllms_refusal = str(error)
 
     @staticmethod
@@ -54,8 +56,9 @@ class CkConfig(QuantizationConfig):
         others = (get_quantization_config(name) for name in QUANTIZATION_METHODS if name != METHOD)
         claims = (each.override_quantization_method(checkpoint, None, hf_config=hf_config) for each in others)
         vllms = next(filter(None, claims), checkpoint["quant_method"])
+        is_gpt_oss = getattr(hf_config, "model_type", None) == "gpt_oss"
         try:
-            require("the checkpoint's method", vllms, SHARED_METHODS)
+            require("the checkpoint's method", vllms, GPT_OSS_METHODS if is_gpt_oss else SHARED_METHODS)
             _reader_for(checkpoint)
         except ValueError as error:
             logger.warning("ck_bquant runs no layer. vLLM runs all on its own %s method: %s", vllms, error)
@@ -152,4 +155,4 @@ class CkConfig(QuantizationConfig):
 
 
 def _reader_for(checkpoint: dict[str, Any]) -> Reader:
-    return reader_for({key: value for key, value in checkpoint.items() if key not in ADDED_KEYS})
+    return reader_for(as_stored(checkpoint))

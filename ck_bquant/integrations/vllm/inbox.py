@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -27,21 +27,24 @@ class Inbox:
 
     def __init__(self, startup: Startup) -> None:
         self._startup = startup
-        self._slots: list[str] = []
+        self._slots: dict[str, Any] = {}
         self.pieces: dict[Any, dict[str, torch.Tensor]] = defaultdict(dict)
 
-    def open(self, layer: torch.nn.Module, prefixes: Iterable[str], loader_for: Callable[[str], Any]) -> None:
-        """Gives `layer` an empty parameter for each tensor that may come, since loaders look them up by name."""
-        for part in _parts_of(self._startup.builder.reader):
+    def open(self, layer: torch.nn.Module, prefixes: Iterable[str], more_parts: Iterable[str] = ()) -> dict[str, Any]:
+        """Gives `layer` an empty parameter for each tensor that may come, since loaders look them up by name.
+
+        The caller gives each its `weight_loader`.
+        """
+        for part in (*_parts_of(self._startup.builder.reader), *more_parts):
             for prefix in prefixes:
                 slot: Any = torch.nn.Parameter(torch.empty(0, dtype=_SLOT_DTYPE), requires_grad=False)
-                slot.weight_loader = loader_for(part)
                 if part in _OUTPUT_AXES:
                     slot.output_dim = _OUTPUT_AXES[part]
                 layer.register_parameter(prefix + part, slot)
-                self._slots.append(prefix + part)
+                self._slots[prefix + part] = slot
         logging.getLogger(LOADERS_LOGGER).addFilter(_is_about_a_real_cast)
         self._startup.expect(layer)
+        return self._slots
 
     def close(self, layer: torch.nn.Module) -> None:
         for name in self._slots:

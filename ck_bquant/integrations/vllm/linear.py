@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear, UnquantizedLinearMethod
 
 from ck_bquant.checkpoints.errors import UnsupportedError
@@ -46,6 +47,20 @@ class SideBySide(torch.nn.ModuleList):
         return out if bias is None else out + bias
 
 
+class Gathering(torch.nn.Module):
+    """Act-order on several ranks. Each has whole groups of the sorted weight, whose inputs may be on any rank."""
+
+    order: torch.Tensor
+
+    def __init__(self, shard: Shard, order: torch.Tensor) -> None:
+        super().__init__()
+        self.shard = shard
+        self.register_buffer("order", order)
+
+    def forward(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        return self.shard(tensor_model_parallel_all_gather(x.contiguous()).index_select(-1, self.order), bias)
+
+
 class CkLinearMethod(LinearMethodBase):
     """`vllms_method` makes the method that vLLM would have chosen."""
 
@@ -65,7 +80,8 @@ class CkLinearMethod(LinearMethodBase):
     ) -> None:
         self._sizes = input_size_per_partition, output_partition_sizes, input_size, output_size, params_dtype
         self._shape, self._dtype = (sum(output_partition_sizes), input_size_per_partition), params_dtype
-        self._inbox.open(layer, [""], lambda part: partial(self._receive, part))
+        for part, slot in self._inbox.open(layer, [""]).items():
+            slot.weight_loader = partial(self._receive, part)
 
     def _receive(self, part: str, param: Any, loaded_weight: torch.Tensor, loaded_shard_id: Any = None) -> None:
         self._inbox.pieces[loaded_shard_id][part] = loaded_weight
@@ -125,14 +141,15 @@ class CkLinearMethod(LinearMethodBase):
             shard: builder.read(each, (_rows_in(layer, shard), layer.input_size)) for shard, each in pieces.items()
         }
         columns = self._columns(layer)
-        if columns != slice(None) and any(each.weight.input_order is not None for each in whole.values()):
-            raise ValueError(f"{self._prefix} has act-order; expected none, as its inputs are on several ranks")
         weights = [whole[shard].weight.qweight[start:stop, columns] for shard, start, stop in runs]
         reads = [whole[run.shard] for run in runs]
 
-        def shard_like(read: Read, weight: Any, bias: torch.Tensor | None) -> Shard:
+        def shard_like(read: Read, weight: Any, bias: torch.Tensor | None) -> torch.nn.Module:
             (_, order), (a_quant, scale) = read
-            return Shard(weight, bias, a_quant=a_quant, input_scale=scale, input_order=order, dtype=self._dtype)
+            shard = partial(Shard, weight, bias, a_quant=a_quant, input_scale=scale, dtype=self._dtype)
+            if order is None or columns == slice(None):
+                return shard(input_order=order)
+            return Gathering(shard(), order[columns].int())
 
         if len({_way_of(read) for read in reads}) > 1:
             return SideBySide(shard_like(read, weight, None) for read, weight in zip(reads, weights, strict=True))

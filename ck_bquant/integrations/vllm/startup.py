@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import time
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from weakref import WeakSet
 
 import torch
 from vllm.distributed import get_pp_group
-from vllm.logger import init_logger
 
 from ck_bquant.base.native import extension
 from ck_bquant.checkpoints.layers import Builder
@@ -19,12 +17,9 @@ from ck_bquant.checkpoints.readers.dense import Dense
 from ck_bquant.integrations.vllm.dummy import Dummy
 from ck_bquant.integrations.vllm.fusion.compile_pass import add_fusions
 from ck_bquant.integrations.vllm.options import checked_options, refuse_modes
+from ck_bquant.integrations.vllm.warmup import logger, warm_up
 from ck_bquant.nn.recipe import quantized_weights
-from ck_bquant.nn.warmup import warm
-from ck_bquant.ops.eager.ahead import keep_ahead
 from ck_bquant.scheme import Scheme
-
-logger = init_logger("vllm.ck_bquant")  # vLLM shows only the loggers below its own
 
 GRAPH_KEY = "ck_bquant_graph_key"
 """In additional_config, which vLLM hashes to find a compiled graph. A graph that it finds is not checked again."""
@@ -115,13 +110,8 @@ class Startup:
         if self.head_scheme and not self.heads and get_pp_group().is_last_rank:
             raise ValueError("additional_config has a head; expected none, as vLLM offers us none of this model")
         logger.info("ck_bquant runs %s. vLLM runs %s.", _listed(self._ours), _listed(self._theirs))
-        tokens, start = self._config.scheduler_config.max_num_batched_tokens, time.perf_counter()
-        logger.info("ck_bquant is preparing its kernels for 1 to %d tokens", tokens)
-        for top_k, layers in self._by_top_k.items():
-            warm(layers, tokens, top_k=top_k)
-        logger.info("ck_bquant's kernels are ready after %.1f s", time.perf_counter() - start)
+        warm_up(self._by_top_k, self._config.scheduler_config.max_num_batched_tokens)
         self._by_top_k.clear()
-        keep_ahead(tokens)  # the fused GEMMs, which vLLM's first trial run calls
 
 
 def _listed(counts: Counter[str]) -> str:

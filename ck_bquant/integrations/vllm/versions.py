@@ -7,11 +7,11 @@ from typing import Any
 TESTED = ("0.26", "0.36")
 _OVERRIDE = "CK_BQUANT_ANY_VLLM"
 
-SHARED_METHODS = ("gptq", "auto_gptq", "awq", "auto_awq", "fp8", "compressed-tensors")
+SHARED_METHODS = ("gptq", "auto_gptq", "awq", "auto_awq", "fp8", "compressed-tensors", "quark")
 """vLLM's names for the formats whose tensors reach a layer whole, as they are stored."""
 
-ADDED_KEYS = ("total_num_heads", "total_num_kv_heads")
-"""What vLLM writes into a checkpoint's quantization_config."""
+GPT_OSS_METHODS = ("mxfp4", "gpt_oss_mxfp4")
+"""The same for gpt-oss, which has a loader of its own."""
 
 NEWER_EXPERT_OPTIONS = ("tp_shard_with_padding", "qat_activation_key")
 """Those that we refuse, and that 0.26 does not have."""
@@ -28,11 +28,23 @@ def check_version() -> None:
         )
 
 
+def as_stored(config: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's quantization_config, without what vLLM has written into it."""
+    kept = {key: value for key, value in config.items() if key not in ("total_num_heads", "total_num_kv_heads")}
+    return {**kept, "quant_method": "mxfp4"} if config["quant_method"] in GPT_OSS_METHODS else kept
+
+
 def local_experts(layer: Any) -> dict[int, int]:
     """For each expert that this rank has, its place here."""
     table = layer.expert_map_manager.expert_map
     places = range(layer.moe_config.num_experts) if table is None else table.tolist()
     return {expert: place for expert, place in enumerate(places) if place >= 0}
+
+
+def expert_arguments(layer: Any, method: object) -> dict[str, int]:
+    """What vLLM 0.26 gives only to some methods' `create_weights`."""
+    is_needed = getattr(layer, "_needs_intermediate_size_param", lambda _: False)(method)
+    return {"intermediate_size_full": layer.moe_config.intermediate_size} if is_needed else {}
 
 
 def linear_loader(layer: Any, method: object) -> Any:
