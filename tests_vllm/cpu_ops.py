@@ -7,6 +7,7 @@ import stubbed_kernels
 import torch
 
 WRONG_KERNEL = "CK_BQUANT_TEST_WRONG_KERNEL"
+LIST_KERNELS = "CK_BQUANT_TEST_LIST_KERNELS"
 IS_OLD = version("vllm").startswith("0.26.")
 
 
@@ -64,6 +65,32 @@ def plant_wrong_kernel(kind):
     layer.forward = wrong
 
 
+def list_kernels():
+    """Plans as for an H100, and prints each kernel when it is first needed. Results are whatever memory holds."""
+    import wave_model
+    from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+    from ck_bquant.gpu.backend import GpuBackend
+    from ck_bquant.gpu.target import Target
+    from ck_bquant.ops.backends import BACKENDS
+
+    class Listing(wave_model.Recorder):
+        def load(self, instance):
+            if instance not in self.instances:
+                print("new kernel", instance.name, flush=True)
+            super().load(instance)
+
+        def bind(self, launches, places):
+            print(len(launches), "launches")
+            for launch in launches:
+                self.load(launch.instance)
+            return super().bind(launches, places)
+
+    machine, logits = Listing(Target.named("sm_90a")), LogitsProcessor.forward
+    BACKENDS["cpu"] = lambda device: GpuBackend(device, machine)
+    LogitsProcessor.forward = lambda *arguments, **options: logits(*arguments, **options).zero_()
+
+
 def platform():
     """vLLM 0.26 does not go by VLLM_TARGET_DEVICE."""
     return "vllm.platforms.cpu.CpuPlatform" if IS_OLD else None
@@ -87,7 +114,11 @@ def register():
 
         cpu_moe.cpu_prepack_moe_weight, cpu_moe.cpu_fused_moe = lambda weight, isa: weight, dense_experts
         sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
+    if os.environ.get(stubbed_kernels.STUB):
+        stubbed_kernels.install()
     if path := os.environ.get(stubbed_kernels.SAVE_TO):
-        stubbed_kernels.install(path)
+        stubbed_kernels.stop_after_loading(path)
+    if os.environ.get(LIST_KERNELS):
+        list_kernels()
     if kind := os.environ.get(WRONG_KERNEL):
         plant_wrong_kernel(kind)

@@ -12,6 +12,7 @@ from random import Random
 from typing import NamedTuple
 
 ON_GPU = os.environ.get("VLLM_TARGET_DEVICE") != "cpu"
+LATE_KERNEL = "a kernel was loaded while serving:"
 ENGINE = {
     "max_model_len": 64,
     "max_num_batched_tokens": 128,
@@ -131,6 +132,9 @@ def _log_probabilities(model, requests, options):
         # Or vLLM would look at the class in a process of its own.
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     engine = LLM(model, skip_tokenizer_init=True, max_logprobs=-1, **options)
+    if cache := sys.modules.get("ck_bquant.gpu.jit.cache"):
+        path_of = cache.entry_path
+        cache.entry_path = lambda instance, arch: print(LATE_KERNEL, instance.name) or path_of(instance, arch)
     try:
         rows, wanted = [], {"logprobs": -1, "prompt_logprobs": -1, "detokenize": False, "ignore_eos": True}
         for batch in requests:

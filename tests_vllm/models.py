@@ -39,7 +39,12 @@ files.CONFIGS |= {
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True}
 _GROUPS = {"qscheme": "per_group", "group_size": 32, "ch_axis": -1}
-_QUARK = {"export": {"kv_cache_group": []}, "exclude": ["lm_head"], "layer_quant_config": {}, "layer_type_quant_config": {}}
+_QUARK = {
+    "export": {"kv_cache_group": []},
+    "exclude": ["lm_head"],
+    "layer_quant_config": {},
+    "layer_type_quant_config": {},
+}
 # vLLM goes by the config alone, where we go by the tensors.
 _ROUTER = {"ignored_layers": ["model.layers.1.mlp.gate"]}
 

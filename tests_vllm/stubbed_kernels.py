@@ -1,4 +1,4 @@
-"""Lets vLLM's own methods load a checkpoint on the CPU: they choose a scheme and take the tensors, but get no kernels."""
+"""Lets vLLM's own methods load a checkpoint on the CPU: they take its tensors, but get no kernels."""
 
 import importlib
 import pkgutil
@@ -8,6 +8,7 @@ from unittest.mock import MagicMock
 
 import torch
 
+STUB = "CK_BQUANT_TEST_STUB_KERNELS"
 SAVE_TO = "CK_BQUANT_TEST_SAVE_LOADED_TO"
 """The engine writes its parameters to this file once they are loaded, and stops."""
 UNSET_BYTE = 0x7B
@@ -16,10 +17,13 @@ _CHOOSES_KERNEL = re.compile(r"(choose|init)_\w+_kernel")
 _CHOOSES_BACKEND = re.compile(r"select_\w+_backend")
 
 
-def install(path):
+def _choosing(backend):
+    return lambda *_, **__: (backend, MagicMock())
+
+
+def install():
     from vllm.model_executor.layers import quantization
     from vllm.model_executor.layers.quantization import compressed_tensors, mxfp4  # noqa: F401
-    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
     for module in pkgutil.walk_packages(compressed_tensors.__path__, f"{compressed_tensors.__name__}."):
         if re.search("wna16|w8a|w4a4", module.name, re.IGNORECASE):
@@ -29,7 +33,12 @@ def install(path):
             if _CHOOSES_KERNEL.fullmatch(name):
                 setattr(module, name, lambda *_, **__: MagicMock(__name__="stub"))
             elif _CHOOSES_BACKEND.fullmatch(name):
-                setattr(module, name, lambda *_, **__: (MagicMock(), MagicMock()))
+                setattr(module, name, _choosing(getattr(module, "WNA16MoEBackend", MagicMock()).MARLIN))
+
+
+def stop_after_loading(path):
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
     load = DefaultModelLoader.load_weights
 
     def load_and_save(loader, model, config):

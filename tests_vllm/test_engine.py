@@ -7,8 +7,9 @@ import checkpoint_files as files
 import engine
 import pytest
 import torch
-from cpu_ops import WRONG_KERNEL
-from models import checkpoint, errors, expected_of, gpt_oss
+from cpu_ops import LIST_KERNELS, WRONG_KERNEL
+from models import checkpoint, errors, expected_of, gpt_oss, with_unsupported_layer
+from stubbed_kernels import STUB
 
 import ck_bquant as ck
 
@@ -93,6 +94,12 @@ def test_layers_that_the_checkpoint_left_dense_run_on_vllms_method(tmp_path):
     assert all(f"1 {name} on UnquantizedLinearMethod" in outcome.log for name in ("qkv_proj", "o_proj"))
 
 
+def test_a_layer_that_we_do_not_support_gets_vllms_own_method(tmp_path):
+    """test_gpu.py runs it."""
+    log = engine.run(with_unsupported_layer(tmp_path), {STUB: "1"}).log
+    assert re.search(r"runs 7 int8 linear layers\. vLLM runs .*1 o_proj on CompressedTensorsLinearMethod", log)
+
+
 def test_experts_that_the_checkpoint_left_dense_run_on_vllms_method(tmp_path):
     path = checkpoint(tmp_path, "int4_g32", skip=("lm_head", "experts"))
     outcome = engine.run(path, dtype="float32")
@@ -119,6 +126,34 @@ def test_the_head_is_quantized_on_request(tmp_path, kind, architecture, ranks):
     model.lm_head = ck.nn.QuantLinear.from_linear(model.lm_head, "int4_g32")
     assert distance_from(outcome, model) < TOLERANCE
     assert "1 int4 heads" in outcome.log
+
+
+@pytest.mark.parametrize(
+    ("architecture", "scheme", "a_quant"),
+    [
+        ("vllm_tied", {"embed_tokens": "int4_g32", "*": "int8_row"}, None),
+        ("vllm_moe", {"embed_tokens": "mxfp4", "lm_head": "fp8_row", "*": "fp8_g128"}, None),
+        ("vllm_moe", "fp8_tensor", None),
+        ("vllm_moe", "mxfp8", "mxfp8"),
+        ("vllm_wide_moe", "int4_g128", "fp8_g128"),
+    ],
+    ids=str,
+)
+def test_what_we_save(tmp_path, architecture, scheme, a_quant):
+    """Most of these need the plugin."""
+    path = checkpoint(tmp_path, scheme, architecture, a_quant=a_quant)
+    assert distance(engine.run(path, dtype="float32"), path) < (FP8_TOLERANCE if a_quant else TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", ["int4_g128", "fp8_b128"])
+def test_no_kernel_is_needed_that_the_warm_up_has_missed(tmp_path, kind):
+    """A stand-in for an H100 lists the kernels, and runs none."""
+    path, requests = checkpoint(tmp_path, kind, "vllm_wide_moe"), engine.mixed_requests([1, 2, 7])
+    options = {"dtype": "bfloat16", "additional_config": {"ck_bquant": {"head": "int8_row"}}}
+    outcome = engine.run(path, {LIST_KERNELS: "1"}, requests, **options)
+    before, count, after = re.split(r"ck_bquant has (\d+) of \1 kernels", outcome.log)
+    assert outcome.log_probabilities and before.count("new kernel") >= int(count) > 20
+    assert "launches" in after and "new kernel" not in after
 
 
 @pytest.mark.parametrize("kind", ["int4_g32_zp", "fp8_block", "dense"])

@@ -98,3 +98,4 @@ def test_the_plugin_matches_vllms_own_kernels(runs, name):
     print(*sorted(set(re.findall(r"(?:Using|Selected) .*(?:Kernel|MoE).*", vllms.log))), sep="\n")
     check_close(f"{name}, against vLLM", ours, torch.tensor(vllms.log_probabilities), CASES[name].tolerance)
     assert "Graph capturing finished" in ours.log and "Dynamo bytecode transform time" in ours.log
+    assert not re.findall(f"{engine.LATE_KERNEL}.*", ours.log)

@@ -87,9 +87,12 @@ class Builder:
         self.strays.refuse_unread(stored, has_bias=getattr(module, "bias", None) is not None)
         if stored.is_embedding:
             return quantized_embedding(module, weight.to(stored.device), stored.dtype)
-        with _offering_a_quant():
-            inputs = self.reader.tied_activations(stored) if self.a_quant == "checkpoint" else Activations(self.a_quant)
+        inputs = self.tied_activations(stored)
         return _as_linear(Read(Weight(weight.to(stored.device)), inputs), module.bias, stored.dtype)
+
+    def tied_activations(self, stored: Stored) -> Activations:
+        with _offering_a_quant():
+            return self.reader.tied_activations(stored) if self.a_quant == "checkpoint" else Activations(self.a_quant)
 
     def stacked_experts(
         self, gate_up: Stored, down: Stored, shape: ExpertsShape, biases: Sequence[torch.Tensor | None]

@@ -50,7 +50,10 @@ class SavedConfig:
             {**json.loads(key), "targets": self._targets_of(key, is_first=not index)} for index, key in enumerate(order)
         ]
         formats = {group["format"] for group in groups} or {"dense"}
-        fits = len(self._expert_groups) <= 1 and all(map(self._has_place_for, self._quantized))
+        has_places = all(map(self._has_place_for, self._quantized))
+        fits = has_places and len(self._expert_groups) <= 1
+        if not has_places:  # vLLM has none either. It ignores the status, but stops at this group, which no layer is in
+            groups.append({**groups[0], "targets": [_ONLY_OURS], "input_activations": {"type": _ONLY_OURS}})
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed" if fits else _ONLY_OURS,

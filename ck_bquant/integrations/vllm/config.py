@@ -29,7 +29,8 @@ from ck_bquant.integrations.vllm.head import CkHeadMethod
 from ck_bquant.integrations.vllm.linear import CkLinearMethod
 from ck_bquant.integrations.vllm.names import Names
 from ck_bquant.integrations.vllm.startup import Startup
-from ck_bquant.integrations.vllm.versions import GPT_OSS_METHODS, SHARED_METHODS, as_stored
+from ck_bquant.integrations.vllm.tables import CkTableMethod, TiedHeadMethod
+from ck_bquant.integrations.vllm.versions import EMBEDDINGS_NAME, GPT_OSS_METHODS, SHARED_METHODS, as_stored
 from ck_bquant.integrations.vllm.warmup import logger
 from ck_bquant.nn.dense_experts import ROUTERS
 
@@ -37,13 +38,11 @@ from ck_bquant.nn.dense_experts import ROUTERS
 class CkConfig(QuantizationConfig):
     """`checkpoint` is the quantization_config, or None for a dense checkpoint. It is pickled for the workers."""
 
-    # A quantized head is vLLM's, which has no place for a g_idx.
-    _ignore_unexpected_suffixes = (*QuantizationConfig._ignore_unexpected_suffixes, ".g_idx")
-
     def __init__(self, checkpoint: dict[str, Any] | None) -> None:
         super().__init__()
         self._checkpoint, self._vllms, self._vllms_refusal = checkpoint, None, ""
         self._renamed: dict[str, str] = {}
+        self._quantized: set[str] = set()
         if checkpoint is not None:
             try:
                 self._vllms = get_quantization_config(checkpoint["quant_method"]).from_config(deepcopy(checkpoint))
@@ -92,8 +91,10 @@ class CkConfig(QuantizationConfig):
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         if self._checkpoint is not None:
-            modules = {key.rpartition(".")[0] for key in get_safetensors_params_metadata(model_name, revision=revision)}
-            self._renamed = {f"{name}.weight": name for name in modules}
+            keys = [key.rpartition(".") for key in get_safetensors_params_metadata(model_name, revision=revision)]
+            parts = _reader_for(self._checkpoint).parts
+            self._renamed = {f"{name}.weight": name for name, _, _ in keys}
+            self._quantized = {name for name, _, part in keys if part in parts}
         if self._vllms:
             self._vllms.maybe_update_config(model_name, hf_config=hf_config, revision=revision)
 
@@ -119,15 +120,12 @@ class CkConfig(QuantizationConfig):
             is_dense = is_router or not self._checkpoint
             method = UnquantizedLinearMethod() if is_dense else vllms_method(f"{prefix} is padded")
             startup.watch(method)
+        elif not isinstance(layer, VocabParallelEmbedding):
+            return vllms_method("") if self._vllms else None  # attention, and its cache
+        elif method := self._table_method(layer, names, prefix or EMBEDDINGS_NAME):
+            return method
         else:
-            method = vllms_method("") if self._vllms else None
-            if not isinstance(layer, VocabParallelEmbedding):
-                return method  # attention, and its cache
-            if startup.head_scheme and (isinstance(layer, ParallelLMHead) or startup.may_be_head(layer)):
-                if method is not None and not isinstance(method, UnquantizedEmbeddingMethod | UnquantizedLinearMethod):
-                    raise ValueError(f"additional_config has a head; expected none, as {prefix} is quantized already")
-                return CkHeadMethod(startup, prefix, startup.head_scheme)
-            method = method or UnquantizedEmbeddingMethod()
+            method = (vllms_method("") if self._vllms else None) or UnquantizedEmbeddingMethod()
         startup.left(layer, prefix, method, "it is skipped, or not of a kind that we take")
         return method
 
@@ -137,6 +135,23 @@ class CkConfig(QuantizationConfig):
     @cached_property
     def _startup(self) -> Startup:
         return Startup(get_current_vllm_config(), None if self._checkpoint is None else _reader_for(self._checkpoint))
+
+    def _table_method(self, layer: Any, names: Names, prefix: str) -> Any:
+        """For embeddings or a head. None if they are vLLM's."""
+        startup, is_head = self._startup, isinstance(layer, ParallelLMHead)
+        is_quantized = names.in_checkpoint(prefix) in self._quantized
+        may_be_head = is_head or startup.may_be_head(layer)
+        if startup.head_scheme and may_be_head:
+            if is_quantized:
+                raise ValueError(f"additional_config has a head; expected none, as {prefix} is quantized already")
+            return CkHeadMethod(startup, prefix, startup.head_scheme)
+        if is_head and startup.tied_table is not None:
+            return TiedHeadMethod(startup.tied_table)
+        if not is_quantized:
+            return None
+        if may_be_head and not is_head:
+            startup.tied_table = layer
+        return CkTableMethod(startup, names, prefix, partial(self._vllms_method, layer, prefix))
 
     def _takes(self, prefix: str, weights: list[tuple[str, ...]]) -> bool:
         """Each of the layer's weights is given by its names. In a quantized checkpoint the tensors decide, later."""

@@ -22,7 +22,7 @@ _PIECE_STEP = 1 << 32
 """Between the numbers of two pieces' first rows."""
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Neighbouring rows of one piece."""
 
     shard: Any
@@ -63,6 +63,8 @@ class Gathering(torch.nn.Module):
 
 class CkLinearMethod(LinearMethodBase):
     """`vllms_method` makes the method that vLLM would have chosen."""
+
+    kind = "linear layers"
 
     def __init__(self, startup: Startup, names: Names, prefix: str, vllms_method: Callable[[str], Any]) -> None:
         self._startup, self._names, self._prefix, self._vllms_method = startup, names, prefix, vllms_method
@@ -106,7 +108,7 @@ class CkLinearMethod(LinearMethodBase):
                 layer.ck_bquant = built
                 # Attention that absorbs a projection asks this for the device, and then multiplies by an identity.
                 layer.qweight = torch.empty(0, device=self._startup.device)
-                self._startup.took(layer, self._prefix, built, "linear layers")
+                self._startup.took(layer, self._prefix, built, self.kind)
         inbox.pieces.clear()
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
@@ -124,7 +126,7 @@ class CkLinearMethod(LinearMethodBase):
         stored.scheme = self._startup.scheme_for(name, self._prefix)
         return stored
 
-    def _runs(self, layer: Any, pieces: dict[Any, Stored]) -> list[_Run]:
+    def _runs(self, layer: Any, pieces: dict[Any, Stored]) -> list[Run]:
         """This rank's rows. The layer's own loader picks them, from the numbers of all rows."""
         rows = _numbers_for(self._shape[0], "output_dim")
         for place, shard in enumerate(pieces):
@@ -135,7 +137,7 @@ class CkLinearMethod(LinearMethodBase):
             raise ValueError(f"the checkpoint lacks a part of {self._prefix}; found only {found}")
         return list(_runs_of(rows, list(pieces)))
 
-    def _built(self, layer: Any, pieces: dict[Any, Stored], runs: Sequence[_Run]) -> torch.nn.Module:
+    def _built(self, layer: Any, pieces: dict[Any, Stored], runs: Sequence[Run]) -> torch.nn.Module:
         builder = self._startup.builder
         whole = {
             shard: builder.read(each, (_rows_in(layer, shard), layer.input_size)) for shard, each in pieces.items()
@@ -168,7 +170,8 @@ class CkLinearMethod(LinearMethodBase):
         layer.quant_method = method
         with self._startup.device:
             method.create_weights(layer, *self._sizes, weight_loader=linear_loader(layer, method))
-        layer.update_param_tp_status()
+        if hasattr(layer, "update_param_tp_status"):
+            layer.update_param_tp_status()
         for shard, parts in self._inbox.pieces.items():
             for part, tensor in parts.items():
                 if (parameter := vllms_parameter(layer, part, reason)) is not None:
@@ -201,10 +204,10 @@ def _rows_in(layer: Any, shard: Any) -> int:
     return sum(sizes[each] for each in (sizes if shard is None else shard if type(shard) is tuple else [shard]))
 
 
-def _runs_of(numbers: torch.Tensor, shards: Sequence[Any]) -> Iterator[_Run]:
+def _runs_of(numbers: torch.Tensor, shards: Sequence[Any]) -> Iterator[Run]:
     for run in numbers.tensor_split((numbers.diff() != 1).nonzero().flatten() + 1):
         place, start = divmod(int(run[0]), _PIECE_STEP)
-        yield _Run(shards[place], start, start + len(run))
+        yield Run(shards[place], start, start + len(run))
 
 
 def _way_of(read: Read) -> tuple[object, ...]:

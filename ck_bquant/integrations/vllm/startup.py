@@ -38,6 +38,8 @@ class Startup:
         self.device = torch.device(config.load_config.device or config.device_config.device)
         self.heads: list[bool] = []
         """For each layer that may be the head, whether it is one for certain."""
+        self.tied_table: Any = None
+        """Quantized embeddings that are the head too."""
         self._config = config
         self._waiting: WeakSet[torch.nn.Module] = WeakSet()  # a model may make a layer and drop it
         self._by_top_k: dict[int | None, torch.nn.ModuleList] = defaultdict(torch.nn.ModuleList)

@@ -13,6 +13,9 @@ SHARED_METHODS = ("gptq", "auto_gptq", "awq", "auto_awq", "fp8", "compressed-ten
 GPT_OSS_METHODS = ("mxfp4", "gpt_oss_mxfp4")
 """The same for gpt-oss, which has a loader of its own."""
 
+EMBEDDINGS_NAME = "model.embed_tokens"
+"""For those that a model leaves unnamed, as Llama does in 0.26."""
+
 NEWER_EXPERT_OPTIONS = ("tp_shard_with_padding", "qat_activation_key")
 """Those that we refuse, and that 0.26 does not have."""
 
