@@ -82,6 +82,7 @@ SCHEMES = {
     "mxfp8": Scheme("e4m3", (1, 32), E8M0),
     "mxfp8_e5m2": Scheme("e5m2", (1, 32), E8M0),
     "mxfp4": Scheme("e2m1", (1, 32), E8M0),
+    "nvfp4": Scheme("e2m1", (1, 16), _E4M3, outer_scale=True),
 }
 
 

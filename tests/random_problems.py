@@ -18,7 +18,7 @@ def random_format(rng):
     element = rng.choice(ELEMENTS)
     a = rng.choice(("bf16", "bf16", "bf16", "fp16", "fp16", "fp32", "e4m3", "e4m3", "e5m2"))
     grouped = rng.random() < 0.2
-    return Case(
+    case = Case(
         element=element,
         layout=rng.choice("RRC") + rng.choice("RCSS" if element in FOUR_BIT else "RCC") + rng.choice("RC"),
         block=(rng.choice((32, 64, 96, 128, 128, 256, -1, 1, 20)), rng.choice((1, 1, 1, 5, 32, 128, -1))),
@@ -37,6 +37,7 @@ def random_format(rng):
         groups=(1,) if grouped else None,
         outer=rng.choice((None,) * 7 + ("matrix", "n", "k")),
     )
+    return case.but(block=(16, 1), scale="e4m3") if element == "e2m1" and rng.random() < 0.5 else case
 
 
 def with_random_sizes(case, rng, largest):

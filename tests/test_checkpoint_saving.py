@@ -59,7 +59,8 @@ def test_we_and_the_library_read_what_we_save(scheme, library, tmp_path):
     model = ck.quantize_model(tiny("llama"), scheme)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(weights(ck.from_pretrained(tmp_path)), weights(model), atol=0, rtol=0)
-    torch.testing.assert_close(decompressed(library, tmp_path), weights(model), atol=0, rtol=0)
+    rounding = 2**-8 if scheme == "nvfp4" else 0  # the library gives those values in bf16
+    torch.testing.assert_close(decompressed(library, tmp_path), weights(model), atol=0, rtol=rounding)
     assert logit_error(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16"), model) < 3e-2
 
 
@@ -107,7 +108,8 @@ def test_we_read_what_the_library_saves(preset, library, tmp_path):
 
 @pytest.mark.parametrize("architecture", files.CONFIGS)
 @pytest.mark.parametrize(
-    ("scheme", "a_quant"), [("int4_g32_zp", None), ("fp8_block", "fp8_g128"), ("fp8_tensor", None), ("mxfp4", "mxfp8")]
+    ("scheme", "a_quant"),
+    [("int4_g32_zp", None), ("fp8_block", "fp8_g128"), ("fp8_tensor", None), ("mxfp4", "mxfp8"), ("nvfp4", "nvfp4")],
 )
 def test_round_trip(architecture, scheme, a_quant, tmp_path):
     model = ck.quantize_model(tiny(architecture), scheme, a_quant=a_quant, skip=())
@@ -192,7 +194,7 @@ def test_a_dense_model_with_the_same_config_stays_dense(tmp_path):
     [
         ("mxfp8_e5m2", None, "e5m2 weights"),
         (ck.Scheme("e4m3fnuz", (1, -1)), None, "e4m3fnuz weights"),
-        (ck.Scheme("e2m1", (1, 16)), None, "not MXFP4"),
+        (ck.Scheme("e2m1", (1, 16)), None, "neither MXFP4"),
         ("mxfp8", "mxfp8_e5m2", "e5m2 activations"),
         (None, None, "act-order"),
     ],

@@ -23,7 +23,8 @@ ALONG_K = [
     Case("e5m2", "CCR", (64, 16), "e5m2", "bf16", (40, 97, 200), bias="bf16"),
     Case("e4m3fnuz", "RCC", (-1, -1), "fp32", "bf16", (17, 129, 145)),
     Case("e5m2fnuz", "RCR", (160, 5), "fp32", "fp16", (33, 88, 490)),
-    Case("e2m1", "RSC", (32, 1), "e4m3", "bf16", (11, 128, 300), outer="n", bias="bf16"),
+    Case("e2m1", "RSR", (16, 1), "e4m3", "bf16", (11, 132, 300), outer="n", bias="bf16"),
+    Case("e2m1", "RCC", (16, 1), "e4m3", "fp16", (40, 75, 410), outer="matrix", others="odd"),
 ]
 
 # What the Hopper pipeline takes besides.
@@ -36,6 +37,7 @@ ACROSS_K = [
     Case("e5m2", "RRC", (-1, 1), "fp16", "fp16", (66, 72, 140)),
     Case("e4m3fnuz", "CRC", (64, -1), "bf16", "fp16", (50, 131, 199)),
     Case("e5m2fnuz", "RRR", (32, 1), "e8m0", "bf16", (90, 64, 100)),
+    Case("e2m1", "RRR", (16, 1), "e4m3", "bf16", (20, 136, 150)),
 ]
 
 # What only the portable pipeline and the CPU take.
@@ -68,6 +70,7 @@ FORMATS = [
 INT4 = Case(layout="RSR", bias="bf16")
 FP8 = Case("e4m3", block=(128, 128), scale="fp32")
 FP16 = Case(block=(32, 1), scale="fp16", a="fp16", zeros=True)
+NVFP4 = Case("e2m1", "RSR", (16, 1), "e4m3", outer="n")
 
 # Long K wraps a ring around, and many tiles make a persistent block loop.
 SCHEDULES = {
@@ -87,6 +90,9 @@ SCHEDULES = {
     "hopper_m64_n64_k128_w4_s3_cast2": INT4.but(shape=(57, 24, 520)),
     "hopper_m32_n64_k64_w4_s3_cast2_raster3": FP8.but(shape=(250, 150, 300)),
     "hopper_m256_n128_k64_w8_s3": INT4.but(shape=(530, 264, 270)),
+    "hopper_m32_n256_k64_w8_s3_split2": NVFP4.but(shape=(40, 300, 900)),
+    "decode_m4_n48_k64_w4_s2": NVFP4.but(shape=(5, 204, 1100), a="fp16"),
+    "decode_m8_n32_k256_w4_s2": NVFP4.but(shape=(5, 77, 2200)),
     "decode_m1_n16_k256_w4_s3": INT4.but(shape=(2, 150, 3400)),
     "decode_m2_n32_k64_w2_s4": FP16.but(shape=(3, 205, 1100)),
     "decode_m4_n48_k128_w8_s1": FP8.but(shape=(4, 300, 2200)),

@@ -13,8 +13,8 @@ from torch import nn
 import ck_bquant as ck
 from ck_bquant.nn import QuantLinear
 
-NVFP4 = ck.Scheme("e2m1", (1, 16), torch.float8_e4m3fn, outer_scale=True)
-GATED = Case("e2m1", "RSC", (32, 1), "e4m3", shape=(21, 128, 160), outer="n", bias="bf16", activation="swiglu")
+NVFP4 = "nvfp4"
+GATED = Case("e2m1", "RSR", (16, 1), "e4m3", shape=(21, 128, 160), outer="n", bias="bf16", activation="swiglu")
 
 
 def randn(*shape, size=1.0):
@@ -31,6 +31,11 @@ def assert_near(actual, expected, bound=1e-5):
     for route in (CPU, *PORTABLE, *DECODE, *HOPPER)
 )
 def test_each_half_and_each_group_has_its_own(route, case):
+    check(route, case)
+
+
+@on_pairs((route, Case(layout="RSR", shape=(5, 40, 256), outer="k", bias="bf16")) for route in (CPU, *DECODE))
+def test_those_along_k_keep_a_weight_on_the_tuned_pipelines(route, case):
     check(route, case)
 
 

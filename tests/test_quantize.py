@@ -152,7 +152,8 @@ def test_a_narrow_scale_dtype_saturates(scale_dtype):
 @pytest.mark.parametrize("name", ck.SCHEMES)
 def test_nan_and_infinity_never_come_out_finite(name, bad, static):
     x = randn(130, 130)
-    scales = ck.quantize(x, name).scales if static else None
+    q = ck.quantize(x, name)
+    scales = (q.scales if q.outer_scales is None else q.outer_scales) if static else None
     x[0, 5] = bad
     values = ck.quantize(x, name, scales=scales).dequantize()
     assert values[0, 5].isnan()

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from ck_bquant.checkpoints.files import Stored
-from ck_bquant.formats import ELEMENTS
+from ck_bquant.formats import ELEMENTS, SCALE_DTYPES
 from ck_bquant.tensor import QuantTensor
 
 _MOST_CODES = 1 << 26
@@ -49,6 +49,11 @@ class Batch(Stored):
         for place, tensor in zip(joined, self._each(part), strict=True):
             place.copy_(tensor, non_blocking=True)
         return joined.movedim(0, axes[0]).reshape(tuple(shape))
+
+    def outer_scales(self, part: str, shape: Sequence[int]) -> torch.Tensor:
+        first = Stored.take(self, part, SCALE_DTYPES, (1, 1))
+        factors = torch.stack(list(self._each(part))).view(-1, 1).to(first.device, torch.float32)
+        return factors.repeat_interleave(shape[0] // len(self._members), 0)
 
     def check_all_taken(self) -> None:
         """What the reader has left is judged by the first layer's tensor."""
@@ -97,6 +102,8 @@ def _as_stack(matrix: QuantTensor, count: int, layer_rows: int) -> QuantTensor:
     height, matrix = matrix.block[0], matrix.plain()
     if height == -1 or layer_rows % height or any(len(part) % count for part in matrix.parts().values()):
         raise UnlikeLayersError  # a scale would serve several layers
+    if matrix.outer_scales is not None and matrix.outer_axis != -2:
+        raise UnlikeLayersError
     if height > 1 and ELEMENTS[matrix.element].takes_zeros:
         raise UnlikeLayersError  # so might a word of zeros
     stack = matrix.map_parts(lambda part: part.unflatten(0, (count, -1)))

@@ -135,5 +135,9 @@ class Stored:
         """A matrix of int32. The last word along an axis may be partly filled."""
         return self.take(part, (torch.int32,), (math.ceil(rows), math.ceil(columns)))
 
+    def outer_scales(self, part: str, shape: Sequence[int]) -> torch.Tensor:
+        """As QuantTensor takes them for a weight of `shape`, from one value for each matrix."""
+        return self.scales(part, (*shape[:-2], 1, 1)).float()
+
     def input_scale(self, part: str = "input_scale") -> torch.Tensor:
         return self.scales(part, (1, 1)).float()

@@ -24,7 +24,8 @@ def joined(gate: QuantTensor, up: QuantTensor, interleaved: bool) -> QuantTensor
     if not interleaved:
         return halved
     rows = gate.shape[0]
-    return with_block(halved, (1, halved.block[1])).map_parts(lambda part: rows_joined(part[:rows], part[rows:], True))
+    by_row = with_block(halved, (1, halved.block[1])).with_outer_scales_along(-2)
+    return by_row.map_parts(lambda part: rows_joined(part[:rows], part[rows:], True))
 
 
 def halves(weight: QuantTensor, interleaved: bool) -> list[QuantTensor]:

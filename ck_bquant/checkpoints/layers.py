@@ -241,7 +241,9 @@ def _stack_listed_state(shape: ExpertsShape, experts: Any, state: dict[str, Any]
 def _run_together(layers: Sequence[Read]) -> bool:
     """Whether all take their inputs in the same way."""
     ways = {(each.activations.a_quant, each.activations.input_scale is None) for each in layers}
-    return len(ways) == 1 and all(each.weight.input_order is None for each in layers)
+    return len(ways) == 1 and all(
+        each.weight.input_order is None and each.weight.qweight.outer_axis != -1 for each in layers
+    )
 
 
 def _can_stack(read: Mapping[tuple[int, str], Read], shape: ExpertsShape) -> bool:

@@ -1,7 +1,10 @@
 """from_pretrained."""
 
 import copy
+import json
 import os
+import reprlib
+from pathlib import Path
 from typing import Any
 
 from ck_bquant.checkpoints import import_transformers
@@ -69,7 +72,7 @@ def from_pretrained(
 
     name, options = os.fspath(name_or_folder), transformers_kwargs
     config = _config(transformers, name, options)
-    quantization = _pop_quantization(config)
+    quantization = _pop_quantization(config) or _side_config(transformers, name, options)
     builder = layers.Builder(_reader(name, quantization, recipe), inputs)  # type: ignore[arg-type]
     wants_info = options.pop("output_loading_info", False)
     model, info = (model_class or _model_class(transformers, config, options)).from_pretrained(
@@ -124,6 +127,19 @@ def _pop_quantization(config: Any) -> dict[str, Any] | None:
     """Without it, transformers leaves the quantized tensors to us."""
     found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
     return next((each if isinstance(each, dict) else each.to_dict() for each in found if each), None)
+
+
+def _side_config(transformers: Any, name: str, options: dict[str, Any]) -> dict[str, Any] | None:
+    from ck_bquant.checkpoints.readers.modelopt import SIDE_FILE, flattened
+
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    lenient = {f"_raise_exceptions_for_{what}": False for what in ("missing_entries", "connection_errors")}
+    if not (path := transformers.utils.cached_file(name, SIDE_FILE, **hub, **lenient)):
+        return None
+    found = json.loads(Path(path).read_text())
+    if not isinstance(found, dict) or not isinstance(found.get("quantization"), dict):
+        raise ValueError(f"{path} holds {reprlib.repr(found)}; expected a JSON object with one called quantization")
+    return dict(flattened(found)) if found["quantization"].get("quant_algo") else None
 
 
 def _reader(name: str, quantization: dict[str, Any] | None, recipe: Recipe | None) -> Any:

@@ -102,6 +102,8 @@ def _take_experts(state: State, name: str, module: QuantExperts, names: dict[str
         layers = [(weight, bias, gate_up_scales) for weight, bias in zip(firsts, biases, strict=True)]
         layers.append((down[index], _row(down_bias, index), down_scales))
         for projection, (weight, bias, scales) in zip(projections_of(activation.is_gated), layers, strict=True):
+            if weight.outer_scales is not None:
+                check_writable(f"{name}.{index}.{names[projection]}", weight, None, None)
             yield SavedLinear(f"{name}.{index}.{names[projection]}", weight, bias, module.a_quant, _row(scales, index))
 
 

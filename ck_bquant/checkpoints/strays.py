@@ -12,7 +12,7 @@ from ck_bquant.checkpoints.readers.base import Reader
 # Attention and its cache stay in the model's dtype.
 _ATTENTION_SCALE = re.compile(r"(q|k|v|kv|prob)_(global_|output_)?(scale|zero_point)")
 _OUTPUT_SCALE = re.compile(r"output_(scale|zero_point)")
-_INPUT_SCALE = re.compile(r"(\w+_)?(input|activation)_(scale|zero_point)")
+_INPUT_SCALE = re.compile(r"(\w+_)?(input|activation)_(global_)?(scale|zero_point)")
 # Older releases of transformers saved these constants.
 _CONSTANT = re.compile(r"masked_bias|(causal_)?mask|inv_freq|(cos|sin)_cached|embed_positions")
 _LISTED_EXPERT = re.compile(r"(.+)\.\d+\.\w+")

@@ -14,6 +14,7 @@ from ck_bquant.tensor_ops.regions import with_block
 
 _KIND_OF = {**{element: kind for kind, element in ELEMENT_OF.items()}, "pk_int4": ("int", 4)}
 _MX_FORMATS = {"e2m1": "mxfp4-pack-quantized", "e4m3": "mxfp8-quantized"}
+_NVFP4 = SCHEMES["nvfp4"]
 
 
 class Written(NamedTuple):
@@ -28,10 +29,12 @@ def check_writable(name: str, weight: QuantTensor, a_quant: Scheme | None, input
         reason = "has act-order (an input_order)"
     elif weight.element not in _KIND_OF:
         reason = f"has {weight.element} weights"
-    elif weight.outer_scales is not None or (a_quant and a_quant.outer_scale):
-        reason = "has outer scales"
-    elif weight.element == "e2m1" and not _is_mx(weight):
-        reason = "has e2m1 weights that are not MXFP4"
+    elif weight.element == "e2m1" and not (_is_mx(weight) or _is_nvfp4(weight)):
+        reason = "has e2m1 weights that are neither MXFP4 nor NVFP4"
+    elif weight.outer_scales is not None and not (_is_nvfp4(weight) and _has_one_outer_scale(weight)):
+        reason = "has outer scales other than NVFP4's one"
+    elif a_quant is not None and a_quant.outer_scale and a_quant != _NVFP4:
+        reason = "has activations with an outer scale that are not NVFP4"
     elif weight.zeros is not None and not weight.zeros.is_meta and int(weight.zeros.max()) > 15:
         reason = "has a zero point above 15"
     elif a_quant is not None and a_quant.element not in _KIND_OF:
@@ -45,20 +48,24 @@ def check_writable(name: str, weight: QuantTensor, a_quant: Scheme | None, input
 
 def written(weight: QuantTensor, a_quant: Scheme | None, input_scale: torch.Tensor | None) -> Written:
     """The tensors are on the CPU, and share no memory."""
-    is_mx = _is_mx(weight)
-    weight = weight.plain() if is_mx else with_block(weight, _standard_block(weight))
+    is_mx, is_nvfp4 = _is_mx(weight), _is_nvfp4(weight)
+    weight = weight.plain() if is_mx or is_nvfp4 else with_block(weight, _standard_block(weight))
     scales = weight.scales.detach()
     if is_mx:
         scales = scales.view(torch.uint8)
-    elif scales.dtype not in ACTIVATION_DTYPES:
+    elif scales.dtype not in ACTIVATION_DTYPES and not is_nvfp4:
         scales = scales.float()
     format_name, tensors = _codes(weight, is_mx, has_int_inputs=bool(a_quant and a_quant.element == "int8"))
     tensors["weight_scale"] = scales.reshape(1) if weight.block == (-1, -1) else scales
     if weight.zeros is not None:
         tensors["weight_zero_point"] = words_of(weight.zeros.T, ELEMENTS["int4"]).T
+    if weight.outer_scales is not None:
+        tensors["weight_global_scale"] = weight.outer_scales.detach()[0].reciprocal()
 
     inputs = None
-    if a_quant is not None:
+    if a_quant == _NVFP4:
+        inputs = {**_nvfp4_arguments(), "dynamic": input_scale is None or "local"}
+    elif a_quant is not None:
         # A static scale is the same for every block.
         block = a_quant.block if input_scale is None else (-1, -1)
         scale_dtype = None if a_quant.scale_dtype == torch.float32 or input_scale is not None else a_quant.scale_dtype
@@ -66,17 +73,34 @@ def written(weight: QuantTensor, a_quant: Scheme | None, input_scale: torch.Tens
         inputs["dynamic"] = input_scale is None
         if scale_dtype == E8M0:  # the format has no key for this, and takes unknown ones only here
             inputs["observer_kwargs"] = {"scale_rounding": a_quant.scale_rounding}
-    if input_scale is not None:
+    if input_scale is not None and a_quant == _NVFP4:
+        tensors["input_global_scale"] = input_scale.reshape(1).reciprocal()
+    elif input_scale is not None:
         tensors["input_scale"] = input_scale.reshape(1)
     weights = _arguments(weight.element, weight.block, weight.zeros is not None, E8M0 if is_mx else None, row="channel")
     return Written(
-        {"format": format_name, "weights": weights, "input_activations": inputs},
+        {"format": format_name, "weights": _nvfp4_arguments() if is_nvfp4 else weights, "input_activations": inputs},
         {part: tensor.to("cpu", copy=True).contiguous() for part, tensor in tensors.items()},
     )
 
 
 def _is_mx(weight: QuantTensor) -> bool:
     return weight.element in _MX_FORMATS and weight.block == SCHEMES["mxfp4"].block and weight.scales.dtype == E8M0
+
+
+def _is_nvfp4(weight: QuantTensor) -> bool:
+    has_its_blocks = (weight.element, weight.block, weight.scales.dtype) == ("e2m1", _NVFP4.block, _NVFP4.scale_dtype)
+    return has_its_blocks and weight.outer_scales is not None and weight.outer_axis != -1
+
+
+def _has_one_outer_scale(weight: QuantTensor) -> bool:
+    """A stack is checked again as the matrices that it is saved as."""
+    outer = weight.outer_scales
+    return outer is None or weight.ndim == 3 or outer.is_meta or bool((outer == outer[0]).all())
+
+
+def _nvfp4_arguments() -> dict[str, Any]:
+    return {**_arguments("e2m1", _NVFP4.block, False, _NVFP4.scale_dtype, row="channel"), "strategy": "tensor_group"}
 
 
 def _standard_block(weight: QuantTensor) -> tuple[int, int]:
@@ -92,7 +116,7 @@ def _standard_block(weight: QuantTensor) -> tuple[int, int]:
 def _codes(weight: QuantTensor, is_mx: bool, has_int_inputs: bool) -> tuple[str, dict[str, torch.Tensor]]:
     data, is_int8 = weight.data.view(torch.uint8), weight.element == "int8"
     if weight.element == "e2m1":
-        return _MX_FORMATS["e2m1"], {"weight_packed": data}
+        return _MX_FORMATS["e2m1"] if is_mx else "nvfp4-pack-quantized", {"weight_packed": data}
     if weight.element == "e4m3":
         return _MX_FORMATS["e4m3"] if is_mx else "float-quantized", {"weight": data.view(torch.float8_e4m3fn)}
     if is_int8 and has_int_inputs:

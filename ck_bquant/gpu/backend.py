@@ -12,7 +12,7 @@ from ck_bquant.formats.descriptions import Array, Quantized
 from ck_bquant.formats.packing import Shuffle
 from ck_bquant.gpu.gemm.dequantize import append_dequantize
 from ck_bquant.gpu.gemm.finish import append_finish
-from ck_bquant.gpu.gemm.operands import TUNED_BLOCK_K
+from ck_bquant.gpu.gemm.operands import FINE_BLOCK_K, TUNED_BLOCK_K
 from ck_bquant.gpu.gemm.planner import choose, distinct_sizes
 from ck_bquant.gpu.gemm.shuffle import FragmentShuffle
 from ck_bquant.gpu.jit.launch import Instance, Launch
@@ -41,7 +41,8 @@ class GpuBackend(Backend):
         # Shuffled codes are fast along one axis only. Where the block would let either axis be K, they stay plain,
         # which the tuned pipelines read both ways; bytes are as fast plain as they would be shuffled.
         tuned_along = [size == -1 or size % TUNED_BLOCK_K == 0 for size in block]
-        return FragmentShuffle() if element.shares_bytes and tuned_along == [False, True] else None
+        is_fine = block == (1, FINE_BLOCK_K) and element.scales_exactly(torch.float8_e4m3fn)
+        return FragmentShuffle() if element.shares_bytes and (is_fine or tuned_along == [False, True]) else None
 
     def bind(self, launches: Sequence[KernelLaunch], places: Places) -> Callable[..., None]:
         return self.machine.bind(cast(Sequence[Launch], launches), places)

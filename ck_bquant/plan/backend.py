@@ -24,7 +24,7 @@ from ck_bquant.tensor import QuantTensor
 from ck_bquant.tensor_ops.encoding import dequantize_in_torch, quantize_in_torch
 from ck_bquant.tensor_ops.groups import group_of_each_row, pad_groups, padded_rows
 from ck_bquant.tensor_ops.norms import rms_norm_in_torch
-from ck_bquant.tensor_ops.outer_scales import folded
+from ck_bquant.tensor_ops.outer_scales import folded, moved_into_a
 from ck_bquant.tensor_ops.routing import local_ids, scales_of_rows, sorted_rows, weighted_sums
 
 Build = Callable[[Plan], Buffer[Any] | Sequence[Buffer[Any]]]
@@ -305,6 +305,10 @@ class Backend:
                     holds = Array.row_major(offsets.holds.shape, offsets.holds.dtype)
                     doubled = plan.compute("offsets", holds, lambda ends: ends.clamp(0, outer.m).mul_(2), offsets)
                     operands = replace(operands, offsets=doubled)
+            case Kind.scale_a:
+                moved: dict[str, Any] = {"scaled a": step.inner.shaped_a, "b": step.inner.b}
+                a, b = plan.compute_several(moved, partial(moved_into_a, dtype=step.inner.a_data.dtype), a, operands.b)
+                operands = replace(operands, b=b)
             case Kind.quantize_a:
                 assert outer.a_quant
                 a = self.quantize(plan, a, outer.a_quant)

@@ -26,6 +26,7 @@ class Kind(Enum):
     widen_a = auto()
     align_a = auto()
     fold_b = auto()
+    scale_a = auto()
     split_a = auto()
     own = auto()
     """The pipeline launches whatever it takes."""
@@ -79,6 +80,11 @@ class Chain:
         p = self.problem
         if p.b.outer_axis != -2:
             return self
+        if isinstance(p.a, Strided) and not (p.a_quant or p.offsets or p.b.block[0] == 1):
+            # B's blocks would shrink to one value along K. fp16 lacks the range for A's products.
+            a = Strided(p.a.dtype if p.a.dtype == torch.bfloat16 else torch.float32, (p.k, 1))
+            inner = replace(p, a=a, b=replace(p.b, outer_scales=None, outer_axis=None).interned())
+            return self._before(Kind.scale_a, "A is first multiplied by B's outer scales", inner)
         b, words = described_folded(p.b), "B's outer scales are first multiplied into its scales"
         return self.then(Kind.fold_b, replace(p, b=b), words, 0, fixed_bytes=4 * b.parts["scales"].span_bytes)
 

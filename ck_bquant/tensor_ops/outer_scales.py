@@ -1,4 +1,4 @@
-"""Outer scales, multiplied into the scales of the blocks. Each product is rounded to fp32."""
+"""Outer scales, multiplied into something else: the scales of the blocks, in fp32, or the other operand."""
 
 from dataclasses import replace
 
@@ -25,6 +25,13 @@ def folded(tensor: QuantTensor) -> QuantTensor:
     scales = refined(tensor.scales.detach().float()).mul_(tensor.outer_scales.detach())
     zeros = None if tensor.zeros is None else refined(tensor.zeros)
     return tensor.with_fields(scales=scales, zeros=zeros, outer_scales=None, block=block)
+
+
+def moved_into_a(a: torch.Tensor, b: QuantTensor, dtype: torch.dtype) -> tuple[torch.Tensor, QuantTensor]:
+    """For outer scales that differ along K. The new `a` is row-major."""
+    assert b.outer_scales is not None
+    scaled = torch.mul(a.detach(), b.outer_scales.detach().flatten(), out=a.new_empty(a.shape, dtype=dtype))
+    return scaled.view(-1, a.shape[-1]), b.with_fields(outer_scales=None)
 
 
 def described_folded(tensor: Quantized) -> Quantized:

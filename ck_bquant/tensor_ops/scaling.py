@@ -32,7 +32,9 @@ def choose_outer_scales(below: torch.Tensor, above: torch.Tensor, scheme: Scheme
     span, limit, _ = _spans(below, above, scheme, scheme.scale_dtype)
     spans = torch.nn.functional.pad(span.nan_to_num(0, 0).flatten(-2), (0, 1))  # a matrix may be empty
     ideal = spans.amax(-1)[..., None, None] / (limit * torch.finfo(scheme.scale_dtype).max)
-    return ideal.masked_fill_(ideal == 0, 1).clamp_(min=torch.finfo(torch.float32).smallest_normal).float()
+    ideal.masked_fill_(ideal == 0, 1).clamp_(min=torch.finfo(torch.float32).smallest_normal)
+    # As the reciprocal of an fp32 number, it survives compressed-tensors, which stores that number.
+    return ideal.reciprocal().float().reciprocal()
 
 
 def choose_scales(

@@ -8,6 +8,7 @@ from ck_bquant.checkpoints.readers.base import Reader, require
 from ck_bquant.checkpoints.readers.compressed_tensors import CompressedTensors
 from ck_bquant.checkpoints.readers.fp8 import Fp8
 from ck_bquant.checkpoints.readers.gptq import Gptq
+from ck_bquant.checkpoints.readers.modelopt import ModelOpt, flattened
 from ck_bquant.checkpoints.readers.mxfp4 import Mxfp4
 from ck_bquant.checkpoints.readers.quark import Quark
 from ck_bquant.checkpoints.readers.sections import Config
@@ -17,6 +18,7 @@ READERS: dict[str, Callable[[Config], Reader]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
     "quark": Quark,
 }
@@ -24,6 +26,6 @@ READERS: dict[str, Callable[[Config], Reader]] = {
 
 def reader_for(config: Config) -> Reader:
     """The reader for a checkpoint's `quantization_config`."""
-    method = config.get("quant_method")
+    method = flattened(config).get("quant_method")
     require("the checkpoint's quant_method", method, READERS)
     return READERS[cast(str, method)](config)

@@ -1,4 +1,4 @@
-"""compressed-tensors: int4, int8, FP8, MXFP4 and MXFP8, with a scheme for each group of layers."""
+"""compressed-tensors: int4, int8, FP8, MXFP4, MXFP8 and NVFP4, with a scheme for each group of layers."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
@@ -25,7 +25,7 @@ from ck_bquant.checkpoints.readers.sections import (
 )
 from ck_bquant.formats import E8M0, SCALE_DTYPES
 from ck_bquant.formats.packing import grid_shape
-from ck_bquant.scheme import Scheme
+from ck_bquant.scheme import SCHEMES, Scheme
 from ck_bquant.tensor import QuantTensor
 
 ELEMENT_OF = {("int", 4): "int4", ("int", 8): "int8", ("float", 4): "e2m1", ("float", 8): "e4m3"}
@@ -37,8 +37,13 @@ _FORMATS = (
     "naive-quantized",
     "mxfp4-pack-quantized",
     "mxfp8-quantized",
+    "nvfp4-pack-quantized",
     "mixed-precision",
 )
+
+
+_GLOBAL_SCALES = ("weight_global_scale", "input_global_scale")
+"""They divide."""
 
 
 def _sizes(block: object) -> object:
@@ -50,10 +55,10 @@ class _Arguments(Section):
     type: Annotated[str, AnyCase] = "int"
     num_bits: StrictInt = 8
     symmetric: Flag = True
-    strategy: Annotated[Literal["tensor", "channel", "token", "group", "block"] | None, AnyCase] = None
+    strategy: Annotated[Literal["tensor", "channel", "token", "group", "tensor_group", "block"] | None, AnyCase] = None
     group_size: GroupSize | None = None
     block_structure: Annotated[BlockSize | None, BeforeValidator(_sizes)] = None
-    dynamic: Flag = False
+    dynamic: Annotated[Literal["local"], AnyCase] | Flag = False
     actorder: Annotated[Literal[True, False, "group", "dynamic", "weight", "static"] | None, AnyCase] = None
     scale_dtype: str | None = None
     observer_kwargs: dict[str, Any] | None = None
@@ -69,9 +74,20 @@ class _Arguments(Section):
             raise UnsupportedError(
                 f"{where} are asymmetric {element}, which is not supported; only int4 takes zero points"
             )
+        if self.strategy == "tensor_group":
+            return self._nvfp4(where, element)
+        require(f"{where}.dynamic, with strategy {self.strategy!r},", self.dynamic, (False, True))
         scale_dtype = "torch." + (self.scale_dtype or "float32").removeprefix("torch.")
         require(f"{where}.scale_dtype", scale_dtype, _SCALE_DTYPE_OF)
         return Scheme(element, self._block(where), _SCALE_DTYPE_OF[scale_dtype], zero_point=not self.symmetric)
+
+    def _nvfp4(self, where: str, element: str) -> Scheme:
+        nvfp4, what = SCHEMES["nvfp4"], f"{where}.{{}}, with strategy 'tensor_group',"
+        require(what.format("(type, num_bits)"), element, (nvfp4.element,))
+        require(what.format("group_size"), self.group_size, (nvfp4.block[1],))
+        require(what.format("block_structure"), self.block_structure, (None,))
+        require(what.format("scale_dtype"), self.scale_dtype, (None, "float8_e4m3fn", str(nvfp4.scale_dtype)))
+        return nvfp4
 
     def _block(self, where: str) -> Block:
         strategy = self.strategy or ("tensor" if self.group_size is None else "group")
@@ -140,7 +156,7 @@ class _Found(NamedTuple):
 
 
 class CompressedTensors(Reader):
-    parts = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "input_scale")
+    parts = ("weight_packed", "weight_scale", "weight_zero_point", "weight_shape", "input_scale", *_GLOBAL_SCALES)
     has_embeddings = True
 
     def __init__(self, config: Config) -> None:
@@ -166,7 +182,9 @@ class CompressedTensors(Reader):
             base.checked_grid(stored, "block_structure", shape, scheme.block)
         if scheme.element in ("e2m1", "e4m3"):
             codes = "weight_packed" if scheme.element == "e2m1" else "weight"
-            weight = Weight(base.plain_weight(stored, shape, scheme.element, scheme.block, codes, "weight_scale"))
+            floats = base.plain_weight(stored, shape, scheme.element, scheme.block, codes, "weight_scale")
+            outer = stored.outer_scales("weight_global_scale", shape).reciprocal() if scheme.outer_scale else None
+            weight = Weight(floats.with_fields(outer_scales=outer))
         else:
             is_packed = (group.format or self._format) == "pack-quantized" or "weight_packed" in stored
             weight = _integers(stored, shape, scheme, is_packed, arguments.is_ordered)
@@ -183,7 +201,7 @@ class CompressedTensors(Reader):
         if self._is_ignored(stored) or not (found := self._group(stored)) or not found.weights:
             return None
         scheme = found.weights.scheme(f"{found.where}.weights")
-        return scheme if found.weights.scale_dtype else replace(scheme, scale_dtype=None)
+        return scheme if found.weights.scale_dtype or scheme.outer_scale else replace(scheme, scale_dtype=None)
 
     def activations(self, stored: Stored) -> Activations:
         where, group, _ = self._quantized_group(stored)
@@ -194,6 +212,11 @@ class CompressedTensors(Reader):
         arguments = _Arguments.parse(group.input_activations, where)
         refuse_if_set(f"{where}.actorder", arguments.actorder)
         scheme = arguments.scheme(where)
+        if scheme.outer_scale:
+            # With dynamic true the library leaves the outer scale out, where we would choose one.
+            require(f"{where}.dynamic", arguments.dynamic, ("local", True) if group.is_ours else ("local",))
+            is_static = arguments.dynamic == "local"
+            return Activations(scheme, stored.input_scale("input_global_scale").reciprocal() if is_static else None)
         if not arguments.dynamic:
             require(f"the block of the static {where}", scheme.block, ((-1, -1),))
             require(f"{where}.symmetric, for a static scale,", arguments.symmetric, (True,))
@@ -239,7 +262,7 @@ def _weights(where: str, given: object) -> _Arguments:
     arguments = _Arguments.parse(given, where)
     refuse_if_set(f"{where}.dynamic", arguments.dynamic)
     scheme = arguments.scheme(where)
-    if scheme.element == "e2m1":
+    if scheme.element == "e2m1" and not scheme.outer_scale:
         require(f"the block of the 4-bit floats of {where}", scheme.block, ((1, 32),))
     if arguments.type == "float" and arguments.is_ordered:
         refuse_if_set(f"{where}.actorder, for floats,", arguments.actorder)

@@ -20,6 +20,8 @@ from ck_bquant.scheme import Scheme
 
 TUNED_BLOCK_K = 32
 """The decode and Hopper pipelines take blocks that are multiples of this along K."""
+FINE_BLOCK_K = 16
+"""And blocks of this many, with fine scales."""
 
 
 class Layout(StrEnum):
@@ -49,6 +51,11 @@ class QuantizedType:
             block_k = WHOLE_AXIS
         parts = operand.zeros is not None, operand.outer_scales is not None
         return QuantizedType(operand.element, block_k, block_rows, operand.scales.dtype, *parts)
+
+    @property
+    def has_fine_scales(self) -> bool:
+        """See include/ck_bquant/tile/fine_scales.hpp."""
+        return (self.block_k, self.block_rows) == (FINE_BLOCK_K, 1) and self.element.scales_exactly(self.scale_dtype)
 
 
 @dataclass(frozen=True)
@@ -108,8 +115,8 @@ class KernelProblem:
 
     @property
     def row_scale_bytes(self) -> int:
-        """A row's scale and zero, widened to 32 bits."""
-        return 8 if self.b.has_zeros else 4
+        """A row's scale and zero, widened to 32 bits; a fine scale to 16."""
+        return 8 if self.b.has_zeros else 2 if self.b.has_fine_scales else 4
 
     @property
     def halves(self) -> int:

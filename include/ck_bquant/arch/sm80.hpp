@@ -160,6 +160,15 @@ CK_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+// One half of a pair in both. The assembler makes this a modifier of the instruction that reads it.
+CK_DEVICE u32 repeat_half(u32 pair, bool high) {
+  u32 low_twice, high_twice;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, high};}"
+      : "=r"(low_twice), "=r"(high_twice)
+      : "r"(pair));
+  return high ? high_twice : low_twice;
+}
+
 // (value & mask) | bits. The compiler would spend two instructions on two constants.
 CK_DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
   u32 result;

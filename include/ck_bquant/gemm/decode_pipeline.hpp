@@ -1,7 +1,7 @@
 // The decode pipeline, for small M, where the time goes into reading the weights.
 //
 // A block owns a few slabs for all of K, so no block waits for another. Its waves take turns along K, each through a
-// ring of its own, and meet only once, to add up. Scales multiply fp32 partial sums.
+// ring of its own, and meet only once, to add up. Scales multiply fp32 partial sums, unless they are fine ones.
 #pragma once
 
 #include "ck_bquant/gemm/decode/readers.hpp"
@@ -28,19 +28,23 @@ class DecodePipeline {
   static constexpr int slabs = tile.n / slab_rows;  // they alternate between the halves of B
   static constexpr int fragments = ceil_div(tile.m, fragment_tokens);
   static constexpr int run_steps = Source::scale_k / step_k;
-  static constexpr int chunk_steps = min(run_steps, 4);
-  static_assert(Problem::layouts.a == Layout::along_k && run_steps % 2 == 0);
+  static constexpr int chunk_steps = has_fine_scales<B> ? 4 : min(run_steps, 4);
+  static_assert(Problem::layouts.a == Layout::along_k && chunk_steps % 2 == 0);
   static_assert(slabs / halves * fragments <= policy.waves, "each wave finishes at most one fragment");
 
   using Sums = Accumulator[slabs][fragments];
   using RowPairScales = Vector<BlockScale<B::has_zeros>, 2>;
+
+  static constexpr int padded_rows = Source::rows_per_lane * arch::wave_size;
 
   struct WaveMemory {
     union {
       Stage ring[policy.stages];
       Accumulator sums[slabs][fragments][arch::wave_size];
     };
-    RowPairScales row_scales[Source::scale_runs][Source::rows_per_lane * arch::wave_size / 2];
+    conditional<has_fine_scales<B>, FineScaleTile<padded_rows, tile.k>,
+                RowPairScales[Source::scale_runs][padded_rows / 2]>
+        row_scales;
   };
   struct ScaledWaveMemory : WaveMemory {
     typename Tokens::Widened widened;
@@ -91,6 +95,9 @@ class DecodePipeline {
     CK_UNROLL
     for (int i = 0; i < slabs * fragments * 2; ++i)
       sums[i / 2 / fragments][i / 2 % fragments][2 + i % 2] *= odd_row_factor<typename Tokens::T, typename B::Element>;
+    CK_UNROLL
+    for (int i = 0; i < slabs * fragments * 4 && has_fine_scales<B>; ++i)
+      sums[i / 4 / fragments][i / 4 % fragments][i % 4] *= exact_scale_factor;
     if constexpr (requires { scheduler.token_factor(); }) {
       CK_UNROLL
       for (int i = 0; i < slabs * 4; ++i) sums[i / 4][0][i % 4] *= scheduler.token_factor();
@@ -118,6 +125,33 @@ class DecodePipeline {
     }
   }
 
+  static CK_DEVICE void share(const typename Source::LaneScales& scales, Memory& memory)
+    requires has_fine_scales<B>
+  {
+    Source::FineStream::template store<typename Tokens::T>(scales.rows, memory.row_scales, arch::lane_index());
+  }
+
+  static CK_DEVICE void multiply(Sums& sums, const Stage& stage, Memory& memory)
+    requires has_fine_scales<B>
+  {
+    static_assert(!Tokens::is_scaled);
+    CK_UNROLL
+    for (int first = 0; first < tile.k / step_k; first += chunk_steps) {
+      Vector<u32, chunk_steps> scales[slabs];
+      CK_UNROLL
+      for (int s = 0; s < slabs; ++s)
+        scales[s] = Reader::template load_fine_scales<chunk_steps>(memory.row_scales, tile_row(s), first);
+      multiply_chunk(sums, stage, stage.tokens, first, [&](u32 codes, int s, int step, int row) {
+        return decode_exactly_scaled_pair<typename Tokens::T, typename B::Element>(codes, row, scales[s][step]);
+      });
+    }
+  }
+
+  // The lane's even row of a slab, counting through the first half of B and then the second.
+  static CK_DEVICE u32 tile_row(int slab) {
+    return slab % halves * Source::half_rows + Weights::even_row(slab / halves);
+  }
+
   static CK_DEVICE void share(const typename Source::LaneScales& scales, Memory& memory) {
     const u32 lane = arch::lane_index();
     CK_UNROLL
@@ -141,12 +175,14 @@ class DecodePipeline {
     for (int run = 0; run < Source::scale_runs; ++run) {
       RowPairScales blocks[slabs];
       CK_UNROLL
-      for (int s = 0; s < slabs; ++s)
-        blocks[s] = memory.row_scales[run][(s % halves * Source::half_rows + Weights::even_row(s / halves)) / 2];
+      for (int s = 0; s < slabs; ++s) blocks[s] = memory.row_scales[run][tile_row(s) / 2];
       Sums partial = {};
       CK_UNROLL
-      for (int step = 0; step < run_steps; step += chunk_steps)
-        multiply_chunk(partial, stage, token_tile, blocks, run * run_steps + step);
+      for (int step = 0; step < run_steps; step += chunk_steps) {
+        multiply_chunk(partial, stage, token_tile, run * run_steps + step, [&](u32 codes, int s, int, int row) {
+          return decode_pair<typename Tokens::T, typename B::Element>(codes, row, blocks[s][row].zero);
+        });
+      }
       CK_UNROLL
       for (int i = 0; i < slabs * fragments; ++i) {
         const int s = i / fragments, f = i % fragments;
@@ -161,8 +197,8 @@ class DecodePipeline {
     }
   }
 
-  static CK_DEVICE void multiply_chunk(Sums& partial, const Stage& stage, const u8* token_tile,
-                                       const RowPairScales (&blocks)[slabs], int first_step) {
+  static CK_DEVICE void multiply_chunk(Sums& partial, const Stage& stage, const u8* token_tile, int first_step,
+                                       auto decoded) {
     using T = typename Tokens::T;
     WeightFragment codes[slabs][chunk_steps];
     CK_UNROLL
@@ -178,8 +214,7 @@ class DecodePipeline {
       for (int s = 0; s < slabs; ++s) {
         WeightFragment weights;
         CK_UNROLL
-        for (int r = 0; r < 4; ++r)
-          weights[r] = decode_pair<T, typename B::Element>(codes[s][step][r], r % 2, blocks[s][r % 2].zero);
+        for (int r = 0; r < 4; ++r) weights[r] = decoded(codes[s][step][r], s, step, r % 2);
         CK_UNROLL
         for (int f = 0; f < fragments; ++f)
           arch::mma<T>(partial[s][f], weights, tokens[f][step % 2 * 2], tokens[f][step % 2 * 2 + 1]);

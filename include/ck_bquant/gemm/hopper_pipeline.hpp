@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_bquant/gemm/hopper/direct_loop.hpp"
+#include "ck_bquant/gemm/hopper/fine_scale_producer.hpp"
 #include "ck_bquant/gemm/hopper/pair_scale_producer.hpp"
 #include "ck_bquant/gemm/hopper/promoting_loop.hpp"
 #include "ck_bquant/gemm/hopper/scale_producer.hpp"
@@ -15,8 +16,9 @@ template <class Problem, auto policy, class Scheduler, class Epilogue>
 class HopperPipeline {
   using Ring = hopper::Ring<Problem, policy>;
   using TileProducer = hopper::TileProducer<Problem, policy>;
-  using ScaleProducer =
-      conditional<Ring::has_pairs, hopper::PairScaleProducer<Problem, policy>, hopper::ScaleProducer<Problem, policy>>;
+  using ScaleProducer = conditional<
+      has_fine_scales<typename Problem::B>, hopper::FineScaleProducer<Problem, policy>,
+      conditional<Ring::has_pairs, hopper::PairScaleProducer<Problem, policy>, hopper::ScaleProducer<Problem, policy>>>;
   using PingPong = hopper::PingPong<Problem, policy>;
   using Reader = hopper::StageReader<Problem, policy>;
   template <int width>

@@ -129,6 +129,20 @@ CK_DEVICE u32 bytes_to_fp16_pair(u32 codes) {
   }
 }
 
+// Four-bit floats from bit `place` of each half, with their fields in T's places. There they read too small by the
+// difference of the biases, subnormals included.
+template <class T, class Element>
+CK_DEVICE u32 nibbles_in_place(u32 codes, int place) {
+  constexpr int shift = T::mantissa_bits - Element::mantissa_bits;
+  if constexpr (is_same<T, bf16>) {
+    // One multiplication copies the code to the sign's place and to the magnitude's. In fp16 those would overlap.
+    return (codes & both_halves(15 << place)) * ((1 << 12 | 1 << shift) >> place) & both_halves(0x8000 | 7 << shift);
+  } else {
+    const u32 sign = codes << (12 - place) & both_halves(0x8000);
+    return arch::mask_and_set(codes << (shift - place), both_halves(7 << shift), sign);
+  }
+}
+
 // The unscaled values of a code pair, exactly, as bf16 or fp16. See odd_row_factor.
 template <class T, class Element>
 CK_DEVICE u32 decode_pair(u32 codes, bool is_odd_row, u32 zero) {
@@ -155,18 +169,33 @@ CK_DEVICE u32 decode_pair(u32 codes, bool is_odd_row, u32 zero) {
     return arch::fma_pairs<T>(arch::mask_and_set(codes, both_halves(15 << place), base), power_of_two_pair<T>(-place),
                               offset);
   } else {
-    // With its fields in T's places a code reads too small by the difference of the biases, subnormals included.
-    constexpr int shift = T::mantissa_bits - Element::mantissa_bits;
-    u32 small;
-    if constexpr (is_same<T, bf16>) {
-      // One multiplication copies the code to the sign's place and to the magnitude's. In fp16 those would overlap.
-      small = (codes & both_halves(15 << place)) * ((1 << 12 | 1 << shift) >> place) & both_halves(0x8000 | 7 << shift);
-    } else {
-      const u32 sign = codes << (12 - place) & both_halves(0x8000);
-      small = arch::mask_and_set(codes << (shift - place), both_halves(7 << shift), sign);
-    }
-    return multiply_pairs<T>(small, power_of_two_pair<T>(T::bias - Element::bias));
+    return multiply_pairs<T>(nibbles_in_place<T, Element>(codes, place), power_of_two_pair<T>(T::bias - Element::bias));
   }
+}
+
+// Whether bf16 and fp16 both hold any code's value times any scale.
+template <class Element, class Scale>
+inline constexpr bool scales_exactly = is_same<Element, e2m1> && is_same<Scale, e4m3>;
+
+// Such a scale takes the place of the power of two that decoding multiplies by, less as much of it as would overflow.
+template <class T>
+inline constexpr int exact_scale_exponent = T::bias - 8;
+// What the sums must then be multiplied by.
+inline constexpr float exact_scale_factor = 1 << (8 - e2m1::bias);
+
+// From the e4m3 scales of an even row and the next, in the two low bytes.
+template <class T>
+CK_DEVICE u32 exact_scale_pair(u32 scales) {
+  const u32 pair = bytes_to_fp16_pair<e4m3>(scales);
+  if constexpr (is_same<T, fp16>) return multiply_pairs<T>(pair, power_of_two_pair<T>(exact_scale_exponent<T>));
+  const auto values = arch::unpack_fp16_pair(pair);
+  return multiply_pairs<T>(arch::pack_pair<T>(values[0], values[1]), power_of_two_pair<T>(exact_scale_exponent<T>));
+}
+
+template <class T, class Element>
+CK_DEVICE u32 decode_exactly_scaled_pair(u32 codes, bool is_odd_row, u32 scales) {
+  const u32 own = arch::repeat_half(scales, is_odd_row);
+  return multiply_pairs<T>(nibbles_in_place<T, Element>(codes, is_odd_row ? 4 : 0), own);
 }
 
 // A scale as decode_scaled_pair() takes it: in both halves of the register, if it fits one.

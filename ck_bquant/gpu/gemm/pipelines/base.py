@@ -268,6 +268,8 @@ class Pipeline(ABC):
         p = self.problem
         if p.b.element.name.endswith("fnuz"):
             return 192
+        if p.b.has_fine_scales:
+            return 166 + (0 if p.b_layout is Layout.shuffled else 40)
         if not p.b.element.shares_bytes:
             return 144 if to_bf16 else 48
         return (74 if p.b.element.is_integer else 138) + (0 if p.b_layout is Layout.shuffled else 40)
@@ -287,14 +289,14 @@ def is_tuned_fp8(a: QuantizedType) -> bool:
     return a.element.name in ("e4m3", "e5m2") and a.block_k % TUNED_BLOCK_K == 0
 
 
-def tuned_needs(problem: Problem, *, takes_pair_scales: bool = False) -> list[Rule]:
+def tuned_needs(problem: Problem, *, takes_pair_scales: bool = False, takes_fine_scales: bool = False) -> list[Rule]:
     types = KernelProblem.of(problem)
     has_pairs = takes_pair_scales and types.has_pair_scales
     has_layout = b_matrix(problem.b) is not None and (has_pairs or types.b_layout is not Layout.shuffled_across)
-    block_k = QuantizedType.of(problem.b, -2).block_k
+    has_blocks = types.b.block_k % TUNED_BLOCK_K == 0 or has_pairs or (takes_fine_scales and types.b.has_fine_scales)
     return [
         (problem.a_data.dtype.itemsize <= 2, "A in bf16, fp16 or FP8"),
-        (block_k % TUNED_BLOCK_K == 0 or has_pairs, f"blocks that are multiples of {TUNED_BLOCK_K} along K"),
+        (has_blocks, f"blocks that are multiples of {TUNED_BLOCK_K} along K"),
         (has_layout, "B in contiguous rows that start on 16 bytes, or preshuffled along K"),
     ]
 

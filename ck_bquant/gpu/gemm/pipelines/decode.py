@@ -44,7 +44,7 @@ class Decode(Pipeline):
 
     @staticmethod
     def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
-        return is_tuned_fp8(a)
+        return is_tuned_fp8(a) and not b.has_fine_scales
 
     is_fast_on_fp8 = multiplies_fp8
 
@@ -58,7 +58,7 @@ class Decode(Pipeline):
         fills_b = problem.b.shuffle is not None or problem.b.element.fills(problem.k, ALIGNMENT)
         return [
             (not target.is_amd, "an NVIDIA GPU"),
-            *tuned_needs(problem),
+            *tuned_needs(problem, takes_fine_scales=True),
             (KernelProblem.of(problem).b_layout is not Layout.across_k, "B contiguous along K, or preshuffled"),
             (fills_a and fills_b, "K to fill whole 16-byte chunks"),
             (not problem.out_quant, "out_quant to run apart"),
@@ -146,7 +146,7 @@ class Decode(Pipeline):
         c, p, multiprocessors = self.config, self.problem, self.target.multiprocessors
         m_tiles = sizes.likely_m_tiles(c.m)
         per_sm = math.ceil((m_tiles * ceil_div(sizes.n, c.n) if p.is_grouped else self.blocks(sizes)) / multiprocessors)
-        slabs, fragments, runs = c.n // SLAB_ROWS, ceil_div(c.m, FRAGMENT_TOKENS), c.k // p.scale_run(c.k)
+        slabs, fragments, runs = c.n // SLAB_ROWS, ceil_div(c.m, FRAGMENT_TOKENS), self._promotions
         decoding = self.decode_instructions(to_bf16=p.a == torch.bfloat16 and not p.a_quant) * c.k / 128
         # The cost of a lane's eight values, in instructions. It includes their waits, so it was fitted to timings.
         widening = p.has_token_scales * ceil_div(c.m * c.k, 8 * WAVE_SIZE) * (110 if p.a_quant else 20)
@@ -173,12 +173,18 @@ class Decode(Pipeline):
     def _needed_registers(self) -> int:
         """Enough not to spill, from the assembler's reports."""
         c, p = self.config, self.problem
-        runs = c.k // p.scale_run(c.k)
-        streams = ceil_div(c.n, WAVE_SIZE) * (1 + p.b.has_zeros) + p.has_token_scales
+        runs, streams = self._promotions, ceil_div(c.n, WAVE_SIZE) * (1 + p.b.has_zeros) + p.has_token_scales
+        if p.b.has_fine_scales:
+            runs, streams = ceil_div(c.k, 128), c.n // SLAB_ROWS + 1
         if (c.n, runs) == (SLAB_ROWS, 1) and c.m <= 4 and c.stages * streams <= 4:
             return 64 if (p.b_layout, streams, c.waves) == (Layout.shuffled, 1, 16) else 80
         plain_reader = (p.b_layout is not Layout.shuffled) * 8
         return max(128, 64 + 8 * self._fragments + c.m + 3 * c.stages * runs * streams + plain_reader)
+
+    @property
+    def _promotions(self) -> int:
+        """How often a tile's partial sums are scaled."""
+        return 0 if self.problem.b.has_fine_scales else self.config.k // self.problem.scale_run(self.config.k)
 
     @property
     def _fragments(self) -> int:

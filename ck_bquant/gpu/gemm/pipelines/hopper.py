@@ -56,7 +56,7 @@ class Hopper(Pipeline):
 
     @staticmethod
     def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
-        return is_tuned_fp8(a) and b.element.as_fp8 in ("e4m3", "e5m2")
+        return is_tuned_fp8(a) and b.element.as_fp8 in ("e4m3", "e5m2") and not b.has_fine_scales
 
     @staticmethod
     def is_fast_on_fp8(a: QuantizedType, b: QuantizedType) -> bool:
@@ -75,7 +75,7 @@ class Hopper(Pipeline):
     def needs(problem: Problem, target: Target) -> list[Rule]:
         return [
             (target.is_hopper, "an sm_90 GPU"),
-            *tuned_needs(problem, takes_pair_scales=True),
+            *tuned_needs(problem, takes_pair_scales=True, takes_fine_scales=True),
             (not problem.a_quant, "a_quant to run apart"),
         ]
 
@@ -226,7 +226,7 @@ class Hopper(Pipeline):
             decode_instructions=self._decode_instructions,
             scale_instructions=layout.has_partial_sums * sums * used * 128 / layout.promoted_run,
             waits=layout.passes * 128 / layout.promoted_run,
-            gathered_scales=layout.scale_streams * (1 + 2 * layout.has_terms) * 128 / layout.scale_run,
+            gathered_scales=layout.scale_streams * (1 + 2 * layout.has_terms) * 128 / layout.gathered_run,
             token_scales=bool(layout.bands) * sums / 2 * used * 128 / layout.scale_run,
             stages=128 / c.k,
             stages_in_flight=c.stages - 1,
@@ -305,7 +305,8 @@ class Hopper(Pipeline):
             widening = 84 + 72 * layout.normal_codes
             return layout.slabs * (widening if p.b.element.shares_bytes else 0 if layout.weights_stay_shared else 8)
         picking = 40 * (not p.b.element.shares_bytes)
-        scaling = (layout.scaling is Scaling.weights) * (32 if layout.has_narrow_scales else 64)
+        scales_apart = layout.scaling is Scaling.weights and not p.b.has_fine_scales
+        scaling = scales_apart * (32 if layout.has_narrow_scales else 64)
         if layout.scaling is Scaling.pairs:
             scaling = 8 + 32 * layout.pair_scale_words
         return layout.slabs * (self.decode_instructions(to_bf16=p.a == torch.bfloat16) + picking + scaling)

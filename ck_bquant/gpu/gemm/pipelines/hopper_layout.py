@@ -90,6 +90,11 @@ class HopperLayout:
         return p.scale_run(min(self.config.k, _LONGEST_RUN) if p.has_token_scales else self.config.k)
 
     @property
+    def gathered_run(self) -> int:
+        """How much of K one of the scale producer's loads covers for each of its streams."""
+        return self.scale_run * (4 if self.problem.b.has_fine_scales else 1)
+
+    @property
     def promoted_run(self) -> int:
         """As PromotingLoop::run_k."""
         return min(self.scale_run, _LONGEST_RUN)
@@ -107,6 +112,8 @@ class HopperLayout:
             return Scaling.partial_sums
         if p.has_pair_scales:
             return Scaling.pairs
+        if p.b.has_fine_scales:
+            return Scaling.weights
         if p.b.block_k == WHOLE_AXIS:
             return Scaling.final_sums
         # The direct loop never waits for all its wgmmas, so it wins a close call.
@@ -270,7 +277,7 @@ class HopperLayout:
     def has_room(self) -> bool:
         """Whether the assembler's reports say that it will neither spill nor serialize."""
         c, p = self.config, self.problem
-        loaders_fit = _ADDRESS_REGISTERS + self.scale_streams * (2 + c.k // self.scale_run) <= self.registers[0]
+        loaders_fit = _ADDRESS_REGISTERS + self.scale_streams * (2 + c.k // self.gathered_run) <= self.registers[0]
         reads_broadcasts = p.b_layout is Layout.along_k and (p.b.element.shares_bytes or not p.has_token_scales)
         is_crowded = (self.has_partial_sums and not self.has_terms) or (reads_broadcasts and self.warpgroups > 2)
         margin = 8 * is_crowded + 16 * self.slabs * reads_broadcasts

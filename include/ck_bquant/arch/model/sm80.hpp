@@ -94,6 +94,7 @@ void mma(Vector<float, 4>& d, const Vector<u32, 4>& a, u32 b0, u32 b1) {
 
 float round_for_mma(float value);
 u32 permute_bytes(u32 low, u32 high, u32 selector);
+inline u32 repeat_half(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xffff) * 0x10001; }
 inline u32 mask_and_set(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 
 template <class T>

@@ -34,6 +34,15 @@ struct Reader {
     }
   }
 
+  // The fine scales of the codes that the lane has for each step.
+  template <int steps>
+  static CK_DEVICE Vector<u32, steps> load_fine_scales(auto& scales, u32 even_row, int first_step) {
+    Vector<u32, steps> own;
+    CK_UNROLL
+    for (int i = 0; i < steps; ++i) own[i] = (&scales.at(even_row, first_step + i / 2 * 2))[index_in_quad() / 2];
+    return own;
+  }
+
   // A tile of under eight tokens repeats them; the extra sums are never stored.
   template <class Tile>
   static CK_DEVICE Vector<u32, 4> load_tokens(const u8* tile, int fragment, int step) {
@@ -48,6 +57,11 @@ struct Reader<Element, Layout::shuffled, rows, k> {
   template <int steps>
   static CK_DEVICE void load_codes(WeightFragment (&codes)[steps], const u8* tile, u32 slab, int first_step) {
     WeightTile<Element, Layout::shuffled, rows, k>::load(codes, tile, slab, first_step);
+  }
+
+  template <int steps>
+  static CK_DEVICE Vector<u32, steps> load_fine_scales(auto& scales, u32 even_row, int first_step) {
+    return scales.template load<steps>(even_row, first_step);
   }
 
   template <class Tile>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_bquant/gemm/decode/tokens.hpp"
+#include "ck_bquant/tile/fine_scales.hpp"
 #include "ck_bquant/tile/scale_stream.hpp"
 #include "ck_bquant/tile/tile_window.hpp"
 #include "ck_bquant/tile/weight_tile.hpp"
@@ -29,10 +30,12 @@ class Source {
   static constexpr int rows_per_lane = ceil_div(tile.n, arch::wave_size);
   using Weights = WeightTile<typename B::Element, Problem::layouts.b, half_rows, tile.k>;
   using Tokens = decode::Tokens<typename Problem::A, tile.m, tile.k, scale_k>;
+  using FineStream = FineScaleStream<B, halves, half_rows, tile.k, arch::wave_size, slab_rows>;
 
  private:
   using A = conditional<Tokens::has_stored_scales, typename Problem::A, B>;
-  using RowStream = ScaleStream<B, rows_per_lane, scale_runs, scale_k, turn_k - tile.k>;
+  using RowStream =
+      conditional<has_fine_scales<B>, FineStream, ScaleStream<B, rows_per_lane, scale_runs, scale_k, turn_k - tile.k>>;
   using TokenStream = ScaleStream<A, Tokens::has_stored_scales, scale_runs, scale_k, turn_k - tile.k>;
 
  public:
@@ -51,10 +54,7 @@ class Source {
   // Reads nothing yet.
   CK_DEVICE Source(const GemmArgs& args, const Work& work, int wave)
       : tokens(token_matrix(args, work), wave),
-        row_stream([&](int r) {
-          const u32 row = min(r * arch::wave_size + arch::lane_index(), tile.n - 1);
-          return WorkWeights<B>{args, work}.scale_cursor(row / half_rows, row % half_rows, wave * tile.k);
-        }),
+        row_stream(row_stream_of(args, work, wave)),
         token_stream([&](int) {
           return ScaleCursor<A>(args.a_scales, {}, {work.m + arch::lane_index(), wave * tile.k},
                                 {work.m_end, work.k_end});
@@ -70,7 +70,13 @@ class Source {
     const int row = thread / halves;
     const ByteMatrix matrix = weight_matrix(args, work, thread % halves);
     if (row < matrix.rows && bytes > 0) arch::prefetch_range_to_l2(matrix.first + row * matrix.pitch, bytes);
-    for (int turn = 0; turn * turn_k < args.prefetch_k; ++turn) row_stream.prefetch(thread, turn);
+    for (int turn = 0; turn * turn_k < args.prefetch_k; ++turn) {
+      if constexpr (has_fine_scales<B>) {
+        row_stream.prefetch(turn * turn_k);
+      } else {
+        row_stream.prefetch(thread, turn);
+      }
+    }
   }
 
   CK_DEVICE void fetch_next(Stage& stage, LaneScales& scales) {
@@ -82,7 +88,11 @@ class Source {
       }
       tokens.copy_async(stage.tokens);
       tokens.slide(team_waves);
-      row_stream.load(scales.rows);
+      if constexpr (has_fine_scales<B>) {
+        row_stream.load(scales.rows, turn_k);
+      } else {
+        row_stream.load(scales.rows);
+      }
       token_stream.load(scales.tokens);
       k_left -= turn_k;
     }
@@ -90,6 +100,16 @@ class Source {
   }
 
  private:
+  static CK_DEVICE RowStream row_stream_of(const GemmArgs& args, const Work& work, int wave) {
+    if constexpr (has_fine_scales<B>) {
+      return RowStream(args, work, wave * tile.k, arch::lane_index());
+    } else {
+      return RowStream([&](int r) {
+        const u32 row = min(r * arch::wave_size + arch::lane_index(), tile.n - 1);
+        return WorkWeights<B>{args, work}.scale_cursor(row / half_rows, row % half_rows, wave * tile.k);
+      });
+    }
+  }
   static CK_DEVICE ByteMatrix weight_matrix(const GemmArgs& args, const Work& work, int half) {
     const WorkWeights<B> b{args, work};
     return {b.codes().template at<const u8>(Weights::tile_row(b.first_row(half)), 0), args.b.row_stride,

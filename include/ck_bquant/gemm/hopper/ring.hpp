@@ -4,6 +4,7 @@
 #include "ck_bquant/arch/hopper.hpp"
 #include "ck_bquant/gemm/hopper/policy.hpp"
 #include "ck_bquant/gemm/hopper/scale_terms.hpp"
+#include "ck_bquant/tile/fine_scales.hpp"
 #include "ck_bquant/tile/pair_scales.hpp"
 #include "ck_bquant/tile/weight_tile.hpp"
 
@@ -57,7 +58,8 @@ struct Ring {
   static constexpr int scale_runs = tile.k / policy.scale_k;
   static_assert((policy.scaling == Scaling::partial_sums) == (policy.pass_tokens > 0));
   static_assert(policy.scaling == Scaling::partial_sums || !is_fp8);
-  static_assert(policy.scaling != Scaling::weights || is_same<Token, bf16>);
+  static_assert(has_fine_scales<B> ? policy.scaling == Scaling::weights
+                                   : policy.scaling != Scaling::weights || is_same<Token, bf16>);
   static constexpr bool has_pairs = policy.scaling == Scaling::pairs;
   static_assert(has_pairs ? is_same<Token, bf16> && halves == 1 : B::block.k % policy.scale_k == 0);
   static_assert(B::block.n % policy.band_rows == 0);
@@ -71,7 +73,7 @@ struct Ring {
   // One run of K. Rows count through the first half of B and then the second.
   struct Scales {
     using Row = BlockScale<B::has_zeros>;
-    static constexpr int row_bytes = scaled_rows * sizeof(Row);
+    static constexpr int row_bytes = scaled_rows * (has_fine_scales<B> ? sizeof(Token) : sizeof(Row));
     static constexpr int padded_tokens = max(tile.m / policy.band_tokens, 16);
     alignas(16) u8 bytes[max<int>(row_bytes + bands * padded_tokens * sizeof(float), 16)];
 
@@ -110,6 +112,8 @@ struct Ring {
   struct StageControl : conditional<has_terms, Terms, conditional<has_pairs, Pairs, NoTerms>> {
     Scales scales[scale_runs];
     arch::Barrier full, empty;
+
+    CK_DEVICE auto& fine_scales() { return view_as<FineScaleTile<tile.n, tile.k>>(scales); }
   };
 
   struct Control {

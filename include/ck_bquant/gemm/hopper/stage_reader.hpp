@@ -44,6 +44,7 @@ class StageReader {
     WeightFragment words[steps];
     Vector<typename Scales::Row, 2> blocks[steps];
     Vector<PairScale<B>, 4> pair_scales[ceil_div(steps, 2)];
+    Vector<u32, steps> fine_scales;
   };
 
   CK_DEVICE StageReader(const typename Ring::Tiles& tiles, typename Ring::Control& control, u32 wave)
@@ -72,6 +73,10 @@ class StageReader {
     using Reader = conditional<Ring::is_fp8, Fp8Reader, typename Ring::Weights>;
     Codes<steps> codes{};
     Reader::load(codes.words, tiles[slot].weights[slab % halves], slab_in_half(slab), k / step);
+    if constexpr (has_fine_scales<B>) {
+      codes.fine_scales = control[slot].fine_scales().template load<steps>(tile_row(slab), k / step);
+      return codes;
+    }
     if constexpr (Ring::has_pairs) {
       const u32 band = first_row(slab) % policy.tile.n / policy.band_rows;
       CK_UNROLL
@@ -94,6 +99,8 @@ class StageReader {
         weights[r] = decode_quad<Element, B::has_zeros, policy.normal_codes>(codes.words[at][r], block.zero);
       } else if constexpr (Ring::has_pairs) {
         weights[r] = codes.pair_scales[at / 2][at % 2 * 2 + r / 2].decode(codes.words[at][r], r % 2);
+      } else if constexpr (has_fine_scales<B>) {
+        weights[r] = decode_exactly_scaled_pair<Token, Element>(codes.words[at][r], r % 2, codes.fine_scales[at]);
       } else if constexpr (policy.scaling == Scaling::weights) {
         weights[r] = decode_scaled_pair<Element, typename B::Scale>(codes.words[at][r], r % 2, block.zero, block.scale);
       } else {
@@ -136,6 +143,7 @@ class StageReader {
         sum = has_odd_row_first() ? before[e ^ 2] : before[e];
         if constexpr (policy.scaling == Scaling::final_sums) sum *= scales.row_pair(tile_row(slab))[e / 2].scale;
         if constexpr (policy.token_scaling == TokenScaling::at_the_end) sum *= scales.token_pair(0, fragment)[e % 2];
+        if constexpr (has_fine_scales<B>) sum *= exact_scale_factor;
         if (!Ring::is_fp8 && e >= 2) sum *= odd_row_factor<Token, Element>;
       }
     }

@@ -1,0 +1,72 @@
+"""One layer of each checkpoint that a real tool wrote, against that tool's output. real_tools/check.py keeps them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoint_files import logit_error, tiny
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import ck_bquant as ck
+from ck_bquant.checkpoints.batches import stack_of
+from ck_bquant.checkpoints.files import Stored
+from ck_bquant.checkpoints.layers import Builder
+from ck_bquant.checkpoints.readers import reader_for
+
+LAYERS = safe_open(Path(__file__).parent / "real_tools" / "known_layers.safetensors", "pt")
+CONFIGS = {name: json.loads(text) for name, text in sorted(LAYERS.metadata().items())}
+
+
+def tensors_of(name):
+    keys = [key for key in LAYERS.keys() if key.startswith(f"{name}/")]  # noqa: SIM118 (not a mapping)
+    return {key.removeprefix(f"{name}/"): LAYERS.get_tensor(key).clone() for key in keys}
+
+
+def read(name, config=None, parts=None, a_quant="checkpoint"):
+    parts = tensors_of(name) | (parts or {})
+    x, expected = parts.pop("input"), parts.pop("output")
+    stored = Stored.of(
+        "model.layers.0.self_attn.k_proj", {part: each for part, each in parts.items() if each is not None}
+    )
+    builder = Builder(reader_for(CONFIGS[name] | (config or {})), a_quant)
+    return builder.linear(stored, (expected.shape[-1], x.shape[-1]), None), x, expected.float()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_layer_gives_the_tools_output(name):
+    layer, x, expected = read(name)
+    # The tools round their weights, scales and inputs to bf16 on the way.
+    assert (layer(x) - expected).norm() <= 8e-3 * expected.norm()
+
+
+def test_awqs_factors_multiply_the_input():
+    plain, x, _ = read("modelopt-int4_awq")
+    factors = 2.0 ** (torch.arange(x.shape[-1]) % 5 - 2)
+    assert read("modelopt-int4_awq", parts={"pre_quant_scale": factors})[0](x).equal(plain(x * factors))
+
+
+def test_modelopts_config_may_lie_in_a_file_of_its_own(tmp_path):
+    model = ck.quantize_model(tiny("mixtral"), "nvfp4")
+    model.save_pretrained(tmp_path)
+    names = {"weight_packed": "weight", "weight_global_scale": "weight_scale_2"}
+    tensors = {}
+    for key, tensor in load_file(tmp_path / "model.safetensors").items():
+        layer, _, part = key.rpartition(".")
+        tensors[f"{layer}.{names.get(part, part)}"] = 1 / tensor[0] if part == "weight_global_scale" else tensor
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A16_NVFP4"}}))
+    assert logit_error(ck.from_pretrained(tmp_path), model) == 0
+
+
+def test_batches_of_experts_keep_each_outer_scale():
+    parts = {part: each for part, each in tensors_of("llmcompressor-nvfp4a16").items() if part.startswith("weight")}
+    layers = [Stored.of(f"{at}", parts | {"weight_global_scale": torch.tensor([2.0**at])}) for at in range(4)]
+    reader = reader_for(CONFIGS["llmcompressor-nvfp4a16"])
+    stack = stack_of([layers[:2], layers[2:]], (32, 128), lambda batch: reader.weight(batch, batch.shape).qweight)
+    apart = [reader.weight(layer, (32, 128)).qweight.dequantize() for layer in layers]
+    assert stack.dequantize().equal(torch.cat(apart).view(2, 64, 128))
