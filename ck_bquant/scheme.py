@@ -1,14 +1,14 @@
 """Scheme: how to quantize, and the names of the usual ways."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
 
 from ck_bquant.base.checks import check_dtype, checked_block
 from ck_bquant.formats import E8M0, ELEMENTS, SCALE_DTYPES, element_named
-from ck_bquant.formats.descriptions import Quantized, Strided, outer_shape
+from ck_bquant.formats.descriptions import Array, Quantized, Strided, outer_shape
 from ck_bquant.formats.packing import grid_shape
 
 ScaleRounding = Literal["rceil", "floor", "even"]
@@ -112,3 +112,15 @@ def described_result(scheme: Scheme, shape: Sequence[int], dtype: torch.dtype, d
         device=device,
         outer_scales=Strided.row_major(outer_shape(shape, None), torch.float32) if scheme.outer_scale else None,
     ).interned()
+
+
+def described_under(
+    scheme: Scheme, shape: Sequence[int], dtype: torch.dtype, device: torch.device, scales: Array | None
+) -> Quantized:
+    """`described_result`, where the caller may have given `scales`."""
+    made = described_result(scheme, shape, dtype, device)
+    if scales and not scheme.outer_scale:
+        return replace(made, scales=replace(made.scales, dtype=scales.dtype)).interned()
+    if scales and (given := scheme.given_shape(shape, scales.shape))[-2] != 1:
+        return replace(made, outer_scales=Strided.row_major(given, torch.float32), outer_axis=-2).interned()
+    return made

@@ -20,6 +20,7 @@ from ck_bquant.plan.launches import Buffer, Plan
 E8M0 = torch.float8_e8m0fnu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ZP = ck.SCHEMES["int4_g32_zp"]
+NVFP4 = ck.Scheme("e2m1", (1, 16), torch.float8_e4m3fn, outer_scale=True)
 
 
 @pytest.mark.parametrize("name", ck.SCHEMES)
@@ -48,6 +49,8 @@ def test_no_named_scheme_takes_torch_ops(name):
         (replace(ZP, block=(16, 32)), FP16, (70, 136), "R", "tight"),
         (ck.Scheme("int8", (8, 1)), BF16, (70, 136), "R", "tight"),
         ("fp8_block", BF16, (264, 136), "C", "padded"),
+        (NVFP4, BF16, (3, 70, 264), "R", "tight"),
+        (replace(NVFP4, element="int8", block=(1, 32)), FP16, (70, 133), "R", "odd"),
         ("mxfp4", FP32, (8, 520), "C", "tight"),
     ],
     ids=str,
@@ -78,6 +81,9 @@ def test_kernels_match_torch_ops(machine, scheme, dtype, shape, order, storage):
         (ck.Scheme("int8", (1, 8), E8M0), BF16),
         (ck.Scheme("int8", (1, 8), FP32), FP32),
         (ck.Scheme("e4m3", (1, 8)), FP16),
+        (ck.Scheme("int4", (1, 8), torch.float8_e4m3fn), FP16),
+        (ck.Scheme("e2m1", (1, 8), torch.float8_e5m2), FP16),
+        (replace(NVFP4, block=(1, 8)), FP16),
         (ck.Scheme("e2m1", (1, 8), BF16), FP32),
     ],
     ids=str,
@@ -112,6 +118,17 @@ def test_integers_under_given_scales(machine, element):
     expected = ck.quantize(x, scheme, scales=scales)
     with running_on(machine) as device:
         assert_same_bytes(ck.quantize(x.to(device), scheme, scales=scales.to(device)), expected)
+
+
+@on_kernels
+def test_given_outer_scales(machine):
+    x = awkward((72, 264), BF16)
+    kinds = torch.tensor([0.37, -0.5, 0, torch.nan, torch.inf, 1e-40, 3e4, 1e-4, 3e38])
+    for scales in (kinds.repeat(8)[:, None], *kinds.view(-1, 1, 1)):
+        expected = ck.quantize(x, NVFP4, scales=scales)
+        with running_on(machine) as device, wave_model.launches() as names:
+            assert_same_bytes(ck.quantize(x.to(device), NVFP4, scales=scales.to(device)), expected)
+        assert len(names) == 1
 
 
 @on_kernels

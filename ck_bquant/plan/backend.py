@@ -19,7 +19,7 @@ from ck_bquant.plan.problem import Problem
 from ck_bquant.plan.quantize_config import QuantizeConfig
 from ck_bquant.plan.runner import Places, Runner, runner_of
 from ck_bquant.plan.steps import Chain, Kind, Step
-from ck_bquant.scheme import Scheme, described_result
+from ck_bquant.scheme import Scheme, described_result, described_under
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.tensor_ops.encoding import dequantize_in_torch, quantize_in_torch
 from ck_bquant.tensor_ops.groups import group_of_each_row, pad_groups, padded_rows
@@ -161,12 +161,8 @@ class Backend:
             grid = None if scales is None else scales.expand(given)
             return quantize_in_torch(_viewed(x, shape), scheme, grid)
 
-        made = described_result(scheme, shape, dtype, self.device)
         given = scheme.given_shape(shape, scales.holds.shape if scales else ())
-        if scheme.outer_scale and given[-2] != 1:
-            made = replace(made, outer_scales=Strided.row_major(given, torch.float32), outer_axis=-2).interned()
-        elif scales and not scheme.outer_scale:
-            made = replace(made, scales=replace(made.scales, dtype=scales.holds.dtype)).interned()
+        made = described_under(scheme, shape, dtype, self.device, scales.holds if scales else None)
         return plan.compute("codes", made, quantize, x, scales)
 
     def quantize_both(

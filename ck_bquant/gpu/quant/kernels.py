@@ -12,20 +12,20 @@ from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS, FLOAT_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized, Strided
 from ck_bquant.formats.packing import grid_shape
 from ck_bquant.gpu.cxx_types import scheme_type
-from ck_bquant.gpu.quant.launches import Job, Operand, grid_type, is_column_major
+from ck_bquant.gpu.quant.launches import Job, Operand, grid_type, is_column_major, parts_of
+from ck_bquant.gpu.quant.outer_scaled import append_outer_scaled
 from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, PIECE, Policy, band_policy, span_policy, whole_row_policy
 from ck_bquant.gpu.sizes import bucket_of
 from ck_bquant.gpu.target import Target
 from ck_bquant.plan.launches import Buffer, Plan
 from ck_bquant.plan.quantize_config import QuantizeConfig
-from ck_bquant.scheme import Scheme, described_result
+from ck_bquant.scheme import Scheme, described_result, described_under
 from ck_bquant.tensor_ops.encoding import scales_to_keep
 from ck_bquant.tensor_ops.groups import padded_rows
 
 _MAX_ROWS = 1 << 30  # kernels count rows and thread blocks in 32 bits
 _ROW_GROUP_BAND = 32  # any height serves row-wise blocks
 _TRANSPOSED_BAND = 128  # so that a tile reads whole lines
-_PARTIALS_PER_MULTIPROCESSOR = 8
 _DEFAULT = QuantizeConfig()
 # Up to this many values, a GEMM waits for one thread's chain of instructions rather than for memory.
 _FEW_VALUES, _FOR_FEW_VALUES = 1 << 21, QuantizeConfig(threads=512, pieces=1)
@@ -48,8 +48,10 @@ class QuantKernels:
         scales: Buffer[Array] | None,
         offsets: Buffer[Array] | None,
     ) -> Buffer[Quantized] | None:
+        if scheme.outer_scale:
+            return None if offsets else self._under_outer_scale(x, scheme, config or _before_a_gemm(x, scheme), scales)
         if scales:
-            return None if offsets or scheme.outer_scale else self._encode(x, scheme, config, scales)
+            return None if offsets else self._encode(x, scheme, config, scales)
         scheme = _with_scale_dtype(scheme, x)
         if offsets or scheme.block[0] in BLOCK_SIDES or (is_column_major(x.holds) and _is_row_wise(scheme)):
             results = self._in_bands(x, (scheme,), config or _DEFAULT, offsets)
@@ -58,7 +60,7 @@ class QuantKernels:
         if not (policy := _row_policy(x, scheme, config)):
             return None
         out = self._codes(scheme, x.holds.shape)
-        job = Job(x.holds.shape, {"x": self._along_rows(x), **_parts(out)}, policy, config)
+        job = Job(x.holds.shape, {"x": self._along_rows(x), **parts_of(out)}, policy, config)
         self._plain_rows(job, scheme, scheme.element)
         return out
 
@@ -97,7 +99,7 @@ class QuantKernels:
         dense, total = Array.row_major(shape, dtype), x
         out: Buffer[Any] = self._codes(scheme, shape) if scheme else self.plan.allocate("norm", dense)
         operands = {"x": self._along_rows(x), "weight": Operand.of(weight)}
-        operands |= _parts(out) if scheme else {"out": Operand.of(out)}
+        operands |= parts_of(out) if scheme else {"out": Operand.of(out)}
         if residual:
             total = self.plan.allocate("sum", dense)
             operands |= {"residual": self._along_rows(residual), "sum": Operand.of(total)}
@@ -124,7 +126,7 @@ class QuantKernels:
         out: Buffer[Any]
         if scheme and not dtype:
             out = self._codes(scheme, shape)
-            results, step = _parts(out), _quantize_rows(source, scheme, scheme.element)
+            results, step = parts_of(out), _quantize_rows(source, scheme, scheme.element)
         else:
             out = self.plan.allocate("gathered a", Array.row_major(shape, out_dtype))
             results = {"out": Operand.of(out)}
@@ -221,7 +223,7 @@ class QuantKernels:
         results = []
         for scheme in schemes:
             results.append(self._codes(scheme, (*shape[:-2], rows, shape[-1]) if scheme is tall else shape))
-            operands |= _parts(results[-1], "band_" if scheme is tall else "")
+            operands |= parts_of(results[-1], "band_" if scheme is tall else "")
         job = Job(
             shape, operands, band_policy(band_rows, max(each.block[1] for each in schemes), config), config, transposes
         )
@@ -236,6 +238,17 @@ class QuantKernels:
             )
         )
         return results
+
+    def _under_outer_scale(
+        self, x: Buffer[Array], scheme: Scheme, config: QuantizeConfig, given: Buffer[Array] | None
+    ) -> Buffer[Quantized] | None:
+        element, shape = ELEMENTS[scheme.element], x.holds.shape
+        is_served = element.has_quantize_kernels and not element.takes_zeros and _is_row_wise(scheme)
+        if not (is_served and fits_kernels(shape)) or (given and given.holds.dtype != torch.float32):
+            return None
+        job = Job(shape, {"x": self._along_rows(x)}, span_policy(shape[-1], scheme.block[1], config), config)
+        holds = described_under(scheme, shape, x.holds.dtype, self.device, given.holds if given else None)
+        return append_outer_scaled(self.plan, job, scheme, holds, given, self.target)
 
     def _encode(
         self, x: Buffer[Array], scheme: Scheme, config: QuantizeConfig | None, scales: Buffer[Array]
@@ -256,7 +269,7 @@ class QuantKernels:
         holds = replace(described_result(scheme, shape, dtype, self.device), scales=layout).interned()
         out = self.plan.allocate("codes", holds, scales=scales)
         types = FLOAT_DTYPES[x.holds.dtype], scheme.element
-        self._apply_scales(shape, {"x": self._along_rows(x), **_parts(out)}, types, scheme.block, config or _DEFAULT)
+        self._apply_scales(shape, {"x": self._along_rows(x), **parts_of(out)}, types, scheme.block, config or _DEFAULT)
         return out
 
     def _apply_scales(
@@ -275,19 +288,10 @@ class QuantKernels:
         source = f"PlainRows<{FLOAT_DTYPES[job.operands['x'].layout.dtype]}, aligned>"
         if scheme.block == (1, -1) and job.row_tiles[1] > 1:
             job, scheme = _rows_as_matrices(job), replace(scheme, block=(-1, -1))
-        count = 0
         if scheme.block == (-1, -1):
-            # A first pass leaves partial maxima. They need no atomics, and so no launch that clears them.
-            most = self.target.multiprocessors * _PARTIALS_PER_MULTIPROCESSOR
-            count = min(math.prod(job.row_tiles), ceil_div(most, job.matrices))
             is_two_sided = ELEMENTS[scheme.element].takes_zeros
-            partials = self.plan.allocate(
-                "maxima", Array.row_major((job.matrices, 1 + is_two_sided, count), torch.float32)
-            )
-            job = replace(job, operands={"partials": Operand.of(partials), **job.operands})
-            self.plan.launches.append(job.partial_amaxes(source, count, is_two_sided=is_two_sided))
-        step = _quantize_rows(source, scheme, out_type)
-        self.plan.launches.append(job.over_rows("quantize_rows", step, partial_count=count))
+            job = job.with_partial_amaxes(self.plan, "quantize_rows", source, self.target, is_two_sided=is_two_sided)
+        self.plan.launches.append(job.over_rows("quantize_rows", _quantize_rows(source, scheme, out_type)))
 
 
 def fits_kernels(shape: tuple[int, ...]) -> bool:
@@ -330,10 +334,6 @@ def _before_a_gemm(x: Buffer[Array], scheme: Scheme) -> QuantizeConfig:
 
 def _with_scale_dtype(scheme: Scheme, x: Buffer[Array]) -> Scheme:
     return scheme if scheme.scale_dtype else replace(scheme, scale_dtype=x.holds.dtype)
-
-
-def _parts(out: Buffer[Quantized], prefix: str = "") -> dict[str, Operand]:
-    return {prefix + part.replace("data", "out"): Operand.of(out, part) for part in out.holds.parts}
 
 
 def _quantize_rows(source: str, scheme: Scheme, out_type: str) -> str:

@@ -1,6 +1,7 @@
 """Turns an operation on described tensors into C++ source and a launch."""
 
 import ctypes
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,15 +11,17 @@ import torch
 
 from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.formats import FLOAT_DTYPES
-from ck_bquant.formats.descriptions import Array, Strided
+from ck_bquant.formats.descriptions import Array, Quantized, Strided
 from ck_bquant.gpu.cxx_types import WHOLE_AXIS
 from ck_bquant.gpu.jit.launch import Launch, instance_in
 from ck_bquant.gpu.quant.tiling import PIECE, SCRATCH_BYTES, Policy
 from ck_bquant.gpu.structs import Divisor, Packed, Stack
-from ck_bquant.plan.launches import Address, Buffer
+from ck_bquant.gpu.target import Target
+from ck_bquant.plan.launches import Address, Buffer, Plan
 from ck_bquant.plan.quantize_config import QuantizeConfig
 
 _OPERANDS = ("x", "residual", "weight", "offsets", "partials", "sum", "out", "scales", "band_out", "band_scales")
+_PARTIALS_PER_MULTIPROCESSOR = 8
 _VECTOR_INPUTS = ("x", "residual", "weight")
 
 _DEFINITIONS = """\
@@ -46,8 +49,13 @@ class _QuantArgs(ctypes.Structure):
         *((name, Divisor) for name in ("tiles_down", "tiles_across")),
         ("reversed", ctypes.c_int32),
         ("eps", ctypes.c_float),
-        *((name, Stack) for name in ("zeros", "band_zeros")),
+        *((name, Stack) for name in ("zeros", "band_zeros", "outer_scales")),
     )
+
+
+def parts_of(out: Buffer[Quantized], prefix: str = "") -> dict[str, Operand]:
+    """As the operands that a kernel writes."""
+    return {prefix + part.replace("data", "out"): Operand.of(out, part) for part in out.holds.parts}
 
 
 def is_column_major(x: Array) -> bool:
@@ -71,6 +79,7 @@ class Job:
     config: QuantizeConfig
     transposes: bool = False
     """Whether `x` is read as `is_column_major` allows."""
+    partial_count: int = 0
 
     @property
     def matrices(self) -> int:
@@ -96,10 +105,18 @@ class Job:
         kernel = f"GatherKernel<policy, {FLOAT_DTYPES[self.operands['x'].layout.dtype]}, {step}>"
         return self._launch("gather", kernel, self.row_tiles, self.gathering_bytes, {})
 
-    def partial_amaxes(self, source: str, count: int, *, is_two_sided: bool) -> Launch:
+    def with_partial_amaxes(self, plan: Plan, header: str, source: str, target: Target, *, is_two_sided: bool) -> "Job":
+        """Appends a first pass that leaves partial maxima. They need no atomics, and so no launch that clears them."""
+        most = target.multiprocessors * _PARTIALS_PER_MULTIPROCESSOR
+        count = min(math.prod(self.row_tiles), ceil_div(most, self.matrices))
+        partials = plan.allocate("maxima", Array.row_major((self.matrices, 1 + is_two_sided, count), torch.float32))
+        job = replace(self, operands={"partials": Operand.of(partials), **self.operands}, partial_count=count)
         kernel = f"PartialAmaxKernel<policy, {source}, {str(is_two_sided).lower()}>"
-        launch = self._launch("quantize_rows", kernel, self.row_tiles, SCRATCH_BYTES, {"partial_count": count})
-        return replace(launch, blocks=self.matrices * count)
+        plan.launches.append(job.for_each_matrix(header, kernel, count))
+        return job
+
+    def for_each_matrix(self, header: str, kernel: str, blocks: int) -> Launch:
+        return replace(self._launch(header, kernel, self.row_tiles, SCRATCH_BYTES, {}), blocks=self.matrices * blocks)
 
     def over_bands(self, bands_type: str, bands: int, schemes: Iterable[str], **values: float) -> Launch:
         dtype = self.operands["x"].layout.dtype
@@ -129,6 +146,7 @@ class Job:
             rows=self.shape[-2],
             tiles_down=Divisor.of(tiles[0]),
             tiles_across=Divisor.of(tiles[1]),
+            partial_count=self.partial_count,
             reversed=self.config.raster == "reversed",
             **values,
         )

@@ -72,19 +72,25 @@ CK_DEVICE Words<T, count> narrow_words(const Vector<float, count>& values) {
   }
 }
 
-// Adding a number whose last place is the step between codes at this magnitude lets the adder round.
+// Adding it rounds to an integer, which the sum then has in its low bits.
+inline constexpr float rounding_addend = 3 << 22;
+inline constexpr int rounding_addend_bits = 0x4b400000;
+
+// Codes step by 0.5 up to 2, by 1 up to 4 and then by 2. That curve is concave: the least of three lines.
 CK_DEVICE u32 nearest_e2m1(float value) {
-  const u32 magnitude = min(bit_cast<u32>(value) & 0x7fffffff, bit_cast<u32>(6.0f));
-  const u32 binade = max(magnitude >> 23, 127u) - 127;
-  const u32 steps = bit_cast<u32>(bit_cast<float>(magnitude) + power_of_two(binade + 22)) & 7;
-  return (steps + 2 * binade) | (bit_cast<u32>(value) >> 28 & 8);
+  const float size = bit_cast<float>(bit_cast<u32>(value) & 0x7fffffff);
+  const auto line = [=](float slope, float start) {
+    return bit_cast<u32>(arch::fused_multiply_add(size, slope, rounding_addend + start));
+  };
+  const u32 steps = min(min(min(line(2, 0), line(1, 2)), line(0.5f, 4)), u32(rounding_addend_bits + 7));
+  return steps - rounding_addend_bits + (bit_cast<u32>(value) >> 31 << 3);
 }
 
 // Two FP8 or FP4 codes, the first in the low bits. Rounds to nearest even and saturates.
 template <class Element>
 CK_DEVICE u32 encode_pair(float first, float second) {
   if constexpr (is_same<Element, e2m1>) {
-    return nearest_e2m1(first) | nearest_e2m1(second) << 4;
+    return nearest_e2m1(first) + (nearest_e2m1(second) << 4);
   } else if constexpr (Element::specials == Specials::fnuz && !arch::computes_in_fnuz) {
     return from_float<Element>(first).code | from_float<Element>(second).code << 8;
   } else {
@@ -92,13 +98,10 @@ CK_DEVICE u32 encode_pair(float first, float second) {
   }
 }
 
-// Adding it rounds to an integer, which the sum then has in its low bits.
-inline constexpr float rounding_addend = 3 << 22;
-
 // How far the nearest integer lies above the element's lowest. It saturates, and is not for NaN.
 template <class Element>
 CK_DEVICE u32 steps_from_lowest(float value) {
-  constexpr int half = 1 << (Element::bits - 1), middle = 0x4b400000;
+  constexpr int half = 1 << (Element::bits - 1), middle = rounding_addend_bits;
   return min(max(bit_cast<int>(value + rounding_addend), middle - half), middle + half - 1) - (middle - half);
 }
 

@@ -34,6 +34,14 @@ class BlockQuantizer {
     }
   }
 
+  // For a scale that has been chosen, and which stands for `step`: a positive, finite number.
+  static CK_DEVICE BlockQuantizer with_step(Scale scale, float step) {
+    BlockQuantizer quantizer;
+    quantizer.scale = scale, quantizer.is_finite = true;
+    quantizer.divide_by(step);
+    return quantizer;
+  }
+
   // A block that is not finite gets the codes of zeros, and says so by its scale.
   template <int count>
   CK_DEVICE Words<Element, count> encode(Vector<float, count> values) const {
@@ -65,10 +73,7 @@ class BlockQuantizer {
   CK_DEVICE BlockQuantizer(float below, float above)
       : scale(ScaleChoice<S>::for_range(below, above)),
         is_finite(bit_cast<u32>(LargerMagnitude{}(below, above)) < fp32_infinity_bits) {
-    const float step = widen(scale), size = max(step, -step);
-    boost = size < power_of_two(-60) ? power_of_two(64) : size > power_of_two(60) ? power_of_two(-64) : 1;
-    divisor = step * boost;
-    reciprocal = 1 / divisor;
+    divide_by(widen(scale));
     if constexpr (S::has_zeros) zero = is_finite ? nearest_zero(below * boost) : 0;
     if (!is_finite) scale = ScaleChoice<S>::not_a_number();
   }
@@ -91,6 +96,13 @@ class BlockQuantizer {
       reciprocal = 1 / divisor;
       if (!is_finite) scale = bit_cast<float>(fp32_nan_bits);
     }
+  }
+
+  CK_DEVICE void divide_by(float step) {
+    const float size = max(step, -step);
+    boost = size < power_of_two(-60) ? power_of_two(64) : size > power_of_two(60) ? power_of_two(-64) : 1;
+    divisor = step * boost;
+    reciprocal = 1 / divisor;
   }
 
   // Added to amax's bits, it carries into the exponent exactly where the scale rounds up.

@@ -24,7 +24,7 @@ struct QuantArgs {
   Divisor tiles_down, tiles_across;  // of one matrix
   int reversed;
   float eps;
-  Stack zeros, band_zeros;
+  Stack zeros, band_zeros, outer_scales;
 };
 
 struct Policy {

@@ -51,6 +51,16 @@ struct PartialAmaxKernel : RowKernel<policy, void> {
   }
 };
 
+// All threads of the block call this together.
+template <Policy policy, Side side>
+CK_DEVICE float amax_of_partials(const QuantArgs& args, int matrix) {
+  const float* partials = args.partials.row_at<float>(matrix, index_of(side));
+  float amax = 0;
+  for (int i = arch::thread_index(); i < args.partial_count; i += policy.threads)
+    amax = LargerMagnitude{}(amax, partials[i]);
+  return reduce_threads<policy.threads>(amax, LargerMagnitude{}, Scratch::shared().amax[index_of(side)]);
+}
+
 // Stores a lane's quantized pieces. An `Out` other than the element gets the values that the codes stand for.
 template <class S, int block_rows, class Out, bool aligned>
 class QuantizedWindow {
@@ -101,15 +111,11 @@ class QuantizeRows {
  private:
   template <Side side, Policy policy, class Pieces>
   CK_DEVICE static float shared_amax(const QuantArgs& args, const RowTile<policy>& tile, const Pieces& pieces) {
-    float* scratch = Scratch::shared().amax[index_of(side)];
     if constexpr (block_rows == 1) {
+      float* scratch = Scratch::shared().amax[index_of(side)];
       return reduce_threads<policy.lanes>(amax_of_pieces<X, side>(pieces), LargerMagnitude{}, scratch);
     } else {
-      const float* partials = args.partials.row_at<float>(tile.origin.matrix, index_of(side));
-      float amax = 0;
-      for (int i = arch::thread_index(); i < args.partial_count; i += policy.threads)
-        amax = LargerMagnitude{}(amax, partials[i]);
-      return reduce_threads<policy.threads>(amax, LargerMagnitude{}, scratch);
+      return amax_of_partials<policy, side>(args, tile.origin.matrix);
     }
   }
 

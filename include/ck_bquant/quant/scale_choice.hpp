@@ -42,6 +42,19 @@ class ScaleChoice {
     }
   }
 
+  // For a matrix whose largest finite block has this magnitude.
+  static CK_DEVICE float outer_scale(float amax) {
+    return amax == 0 ? 1 : float(max<double>(amax / (double(largest_of<Element>()) * largest_scale()), 0x1p-126));
+  }
+
+  // The nearest one, for a finite block. `outer` may be any number.
+  static CK_DEVICE Scale under(float outer, float amax) {
+    const float size = max(outer, -outer), smallest = to_float(Scale{1});
+    const float quotient = size == 0 ? largest_scale() : float(quotient_of(amax, double(size) * largest_of<Element>()));
+    const float ideal = amax == 0 || size != size ? 1 : quotient > smallest ? quotient : smallest;
+    return {u8(encode_pair<Scale>(ideal, 0))};
+  }
+
   static CK_DEVICE Scale not_a_number() {
     if constexpr (is_same<Scale, fp32>) {
       return bit_cast<float>(fp32_nan_bits);
@@ -60,14 +73,17 @@ class ScaleChoice {
       return {u8(min(max(int(exponent) + 127, 0), 254))};
     } else {
       using Bits = conditional<sizeof(Scale) == 4, u32, conditional<sizeof(Scale) == 2, u16, u8>>;
-      // One Newton step makes a product the correctly rounded quotient, without the branches of a division.
-      const double rough = span * (1 / limit);
-      const double quotient = arch::fused_doubles(arch::fused_doubles(-rough, limit, span), 1 / limit, rough);
-      const double ideal = span == 0 ? 1 : min<double>(quotient, largest_scale());
+      const double ideal = span == 0 ? 1 : min<double>(quotient_of(span, limit), largest_scale());
       const Scale nearest = nearest_scale(float(ideal));
       const bool is_too_small = widen(nearest) < ideal * (1 - 0x1p-23);
       return bit_cast<Scale>(Bits(bit_cast<Bits>(nearest) + is_too_small | u32(is_negative) << (8 * sizeof(Bits) - 1)));
     }
+  }
+
+  // One Newton step makes a product the correctly rounded quotient. Many share a `divisor`, and so its reciprocal.
+  static CK_DEVICE double quotient_of(double dividend, double divisor) {
+    const double rough = dividend * (1 / divisor);
+    return arch::fused_doubles(arch::fused_doubles(-rough, divisor, dividend), 1 / divisor, rough);
   }
 
   static CK_DEVICE float largest_scale() {
