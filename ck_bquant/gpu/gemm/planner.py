@@ -1,6 +1,7 @@
 """Chooses how a problem runs: the pipeline, its route and the config."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,8 @@ from ck_bquant.plan.tables import Entry, entries_for
 # What a step around the kernel costs.
 _STEP_US = 1.4
 _STEP_BYTES_PER_US = 3.2e6
+_REMEMBERED = 1 << 11
+"""Choices. The plans of a layer of experts ask for each many times."""
 _TUNED_REACH = 4
 """A config that was tuned for one M is considered for those within this factor."""
 
@@ -39,8 +42,8 @@ def choose(problem: Problem, target: Target, request: str | None = None, *, read
     """`request` is a config's name, a pipeline's, or None for the fastest."""
     if request is not None and request not in PIPELINES:
         return _choice_of(problem, target, config_named(request), "asked for by config")
-    tuned = _tuned(problem, target) if request is None and reads_tables else None
-    return tuned or _untuned(problem, target, request)
+    entries = tuple(entries_for(problem, target.name)) if request is None and reads_tables else ()
+    return _tuned(problem, target, entries) or _untuned(problem, target, request)
 
 
 def all_choices(problem: Problem, target: Target) -> Iterator[Choice]:
@@ -60,7 +63,8 @@ def distinct_sizes(problem: Problem, target: Target, max_m: int) -> list[int]:
     return sorted(sizes)
 
 
-def _untuned(problem: Problem, target: Target, request: str | None = None) -> Choice:
+@functools.lru_cache(_REMEMBERED)
+def _untuned(problem: Problem, target: Target, request: str | None) -> Choice:
     """The least estimated time, among all pipelines or in the one requested."""
     # Choosing for the top of a range of M keeps the kernels few.
     rows, lowerings, timed = bucket_of(problem.m), list(_lowerings(problem, target, request)), []
@@ -83,9 +87,10 @@ def _untuned(problem: Problem, target: Target, request: str | None = None) -> Ch
     return _choice_of(problem, target, config, "; ".join((f"untuned: the least estimated time, {time:.1f} us", *unmet)))
 
 
-def _tuned(problem: Problem, target: Target) -> Choice | None:
+@functools.lru_cache(_REMEMBERED)
+def _tuned(problem: Problem, target: Target, entries: tuple[Entry, ...]) -> Choice | None:
     """Each M that is not itself tuned is planned like the top of its bucket."""
-    entries, top = entries_for(problem, target.name), bucket_of(problem.m)
+    top = bucket_of(problem.m)
     usable: dict[int, tuple[Entry, Choice]] = {}
     for entry in entries:
         if entry.m not in usable and (entry.m == problem.m or 1 / _TUNED_REACH <= entry.m / top <= _TUNED_REACH):
@@ -97,7 +102,7 @@ def _tuned(problem: Problem, target: Target) -> Choice | None:
 
     def lag(config: Config, m: int) -> float:
         sized = problem.with_rows(m)
-        return _choice_of(sized, target, config, "").estimate_us / _untuned(sized, target).estimate_us
+        return _choice_of(sized, target, config, "").estimate_us / _untuned(sized, target, None).estimate_us
 
     # A neighbour keeps its measured lead over the untuned choice, less what the cost model says it loses at this M.
     neighbours = max((m for m in usable if m < top), default=0), min((m for m in usable if m > top), default=0)
