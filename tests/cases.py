@@ -77,8 +77,8 @@ class Case:
         return self.but(shape=(m, *self.shape[1:]))
 
     def fitted_to(self, route):
-        """The decode pipeline takes K in whole 16-byte chunks: of B, or of A if B is shuffled and so padded."""
-        if route.pipeline != "decode":
+        """Two pipelines take K in whole 16-byte chunks: of B, or of A if B is shuffled and so padded."""
+        if route.pipeline not in ("decode", "multistage"):
             return self
         chunk = 16 if self.element not in reference.FOUR_BIT else 8 if self.layout[1] == "S" else 32
         if self.a_quant or self.a not in DENSE:

@@ -51,15 +51,15 @@ class Route:
         return ck.gemm(a, b, config=self.config, **options)
 
 
-def routes_of(config):
+def routes_of(config, model="sm_80"):
     """A pipeline or config on the wave model and on the GPU."""
-    return [Route("sm_90a" if config.startswith("hopper") else "sm_80", config), Route("gpu", config)]
+    return [Route("sm_90a" if config.startswith("hopper") else model, config), Route("gpu", config)]
 
 
 CPU = Route("cpu")
-PORTABLE, DECODE, HOPPER = map(routes_of, ("portable", "decode", "hopper"))
+PORTABLE, DECODE, MULTISTAGE, HOPPER = map(routes_of, ("portable", "decode", "multistage", "hopper"))
 VENDOR = routes_of("vendor")
-ROUTES = [CPU, *PORTABLE, *DECODE, *HOPPER]
+ROUTES = [CPU, *PORTABLE, *DECODE, *MULTISTAGE, *HOPPER]
 PLANNED = [CPU, Route("sm_80"), Route("sm_90a"), Route("gpu")]
 AMD = [Route("gfx942"), Route("gfx950")]
 GPU_PIPELINES = [route for route in ROUTES if route.machine == "gpu"]

@@ -4,7 +4,7 @@ Each case is a kernel to compile, so the lists cover each value, and the pairs t
 """
 
 from cases import Case, check
-from routes import CPU, DECODE, HOPPER, PLANNED, PORTABLE, ROUTES, Route, on_pairs, routes_of
+from routes import CPU, DECODE, HOPPER, MULTISTAGE, PLANNED, PORTABLE, ROUTES, Route, on_pairs, routes_of
 
 # What the decode pipeline takes, as well as the Hopper one.
 ALONG_K = [
@@ -61,7 +61,7 @@ IRREGULAR = [
 ]
 
 FORMATS = [
-    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *HOPPER)),
+    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *MULTISTAGE, *HOPPER)),
     *((route, case) for case in ACROSS_K for route in (CPU, *HOPPER)),
     *((route, case) for case in (*IRREGULAR, ALONG_K[0], ALONG_K[10], ACROSS_K[0]) for route in PORTABLE),
     *((CPU, case) for case in IRREGULAR),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import Case, build, check
-from routes import CPU, DECODE, HOPPER, PLANNED, PORTABLE, on, on_pairs, routes_of
+from routes import CPU, DECODE, HOPPER, MULTISTAGE, PLANNED, PORTABLE, on, on_pairs, routes_of
 
 import ck_bquant as ck
 
@@ -21,7 +21,7 @@ GATED = [
     W8A8.but(activation="swiglu"),
 ]
 CASES = [
-    *((route, case) for case in GATED for route in (CPU, *PORTABLE, *DECODE, *HOPPER)),
+    *((route, case) for case in GATED for route in (CPU, *PORTABLE, *DECODE, *MULTISTAGE, *HOPPER)),
     *((route, case) for case in PLAIN for route in (CPU, *DECODE)),
     *((route, GATED[0].but(layout="CRR")) for route in (*PORTABLE, *HOPPER)),
     *((route, GATED[0]) for route in routes_of("hopper_m32_n128_k128_w4_s3_split3")),

@@ -5,7 +5,7 @@ import pytest
 import reference
 import torch
 from cases import Case, build, check, to_float64, values_of
-from routes import CPU, DECODE, HOPPER, PLANNED, PORTABLE, on, on_pairs, routes_of
+from routes import CPU, DECODE, HOPPER, MULTISTAGE, PLANNED, PORTABLE, on, on_pairs, routes_of
 
 import ck_bquant as ck
 
@@ -49,7 +49,7 @@ ON_THE_WAY_IN = [
     W4A8.but(shape=(70, 72, 2100), a="bf16", a_quant="fp8_tensor"),
 ]
 FORMATS = [
-    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *HOPPER)),
+    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *MULTISTAGE, *HOPPER)),
     *((route, case) for case in ACROSS_K for route in (CPU, *HOPPER)),
     *((route, case) for case in (ALONG_K[0], ALONG_K[6], ACROSS_K[3]) for route in PORTABLE),
     *((route, case) for case in (*WIDENED, *ON_THE_WAY_IN) for route in PLANNED),
@@ -102,7 +102,16 @@ def test_schedule(route, case):
     check(route, case)
 
 
-@on([CPU, *DECODE, *HOPPER, *routes_of("hopper_m64_n64_k128_w4_s3"), *routes_of("hopper_m64_n64_k128_w4_s3_wide")])
+@on(
+    [
+        CPU,
+        *DECODE,
+        *MULTISTAGE,
+        *HOPPER,
+        *routes_of("hopper_m64_n64_k128_w4_s3"),
+        *routes_of("hopper_m64_n64_k128_w4_s3_wide"),
+    ]
+)
 def test_a_huge_block_that_meets_zero_weights_spoils_no_neighbour(route):
     generator = torch.Generator().manual_seed(3)
     x, weight = torch.randn(40, 512, generator=generator), torch.randn(72, 512, generator=generator)
@@ -116,7 +125,7 @@ def test_a_huge_block_that_meets_zero_weights_spoils_no_neighbour(route):
     reference.assert_product(to_float64(out), a, values_of(w).T, 0.0, a_dtype="e4m3", out_dtype="bf16")
 
 
-@on([CPU, *DECODE, *HOPPER])
+@on([CPU, *DECODE, *MULTISTAGE, *HOPPER])
 @pytest.mark.parametrize("case", [W4A8, W8A8, ROW_COL], ids=str)
 def test_sums_of_one_sign_keep_their_precision(route, case):
     # The FP8 instruction truncates, and here nothing makes its errors cancel.
@@ -128,7 +137,7 @@ def test_sums_of_one_sign_keep_their_precision(route, case):
     reference.assert_product(to_float64(out), values_of(a), values_of(w).T, 0.0, a_dtype="e4m3", out_dtype="fp32")
 
 
-@on([CPU, *DECODE, *HOPPER])
+@on([CPU, *DECODE, *MULTISTAGE, *HOPPER])
 @pytest.mark.parametrize(
     ("token_exponent", "row_exponent"), [(0, 0), (-138, 100), (100, -144), (123, -126), (-90, -20)]
 )

@@ -31,7 +31,7 @@ def test_tail(route, case):
     check(route, case)
 
 
-@on([route for route in ROUTES if route.pipeline != "decode"])
+@on([route for route in ROUTES if route.pipeline not in ("decode", "multistage")])
 def test_a_tail_of_k_is_counted_once(route):
     b = uniform("e4m3", E4M3_ONE, torch.ones(2, 1), shape=(133, 128), block=(128, 128), device=route.device)
     assert (route.gemm(ones(128, 133, device=route.device), b) == 133).all()

@@ -5,7 +5,7 @@ import pytest
 import torch
 from cases import Case, build, check
 from placement import GUARD_BYTES, Placed
-from routes import CPU, DECODE, HOPPER, PLANNED, PORTABLE, ROUTES, on, on_pairs, routes_of
+from routes import CPU, DECODE, HOPPER, MULTISTAGE, PLANNED, PORTABLE, ROUTES, on, on_pairs, routes_of
 
 import ck_bquant as ck
 
@@ -29,7 +29,7 @@ NARROWING = [
     ("hopper_m192_n128_k128_w8_s3", INT4.but(a="fp16")),
 ]
 CASES = [
-    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *HOPPER)),
+    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *MULTISTAGE, *HOPPER)),
     *((route, case) for case in ACROSS_K for route in (CPU, *HOPPER)),
     *(
         (route, case)

@@ -12,6 +12,8 @@ _ABBREVIATIONS = {
     "n": "n",
     "k": "k",
     "waves": "w",
+    "waves_m": "wm",
+    "waves_k": "wk",
     "stages": "s",
     "split_k": "split",
     "multicast": "cast",
@@ -55,6 +57,9 @@ class Config:
     prefetch_k: int = 0
     raster: int = 8
     route: Route = PLAIN
+    waves_m: int = 1
+    """Side by side along M, as the next are along K. The remaining factor of `waves` lies along N."""
+    waves_k: int = 1
 
     @property
     def cluster(self) -> int:
@@ -62,8 +67,8 @@ class Config:
 
     def __str__(self) -> str:
         """Such as hopper_m64_n128_k128_w8_s4_split2. Fields at their default or 0 are left out."""
-        values = ((field, getattr(self, field.name)) for field in fields(self) if field.name in _ABBREVIATIONS)
-        parts = (f"{_ABBREVIATIONS[field.name]}{value}" for field, value in values if value and value != field.default)
+        values = ((short, getattr(self, name), getattr(Config, name, None)) for name, short in _ABBREVIATIONS.items())
+        parts = (f"{short}{value}" for short, value, default in values if value and value != default)
         return "_".join((self.pipeline, *parts, *(str(flag.name) for flag in self.route)))
 
     @staticmethod

@@ -48,11 +48,14 @@ class Parts:
     epilogue: str
     threads: int
     shared_bytes: int
+    role: str = ""
+    """Of a second kernel. It goes before the kernel's name, and into its template's."""
 
 
 def gemm_instance(p: KernelProblem, c: Config, parts: Parts) -> Instance:
     a = quantized_type(p.a) if isinstance(p.a, QuantizedType) else ACTIVATION_DTYPES[p.a]
     name = f"{replace(c, prefetch_k=Config.prefetch_k, raster=Config.raster, route=PLAIN)}_{_label(p)}"
+    name = f"{parts.role}_{name}" if parts.role else name
     source = _SOURCE.format(
         includes="\n".join(f'#include "ck_bquant/{header}.hpp"' for header in parts.headers),
         parts=parts,
@@ -67,7 +70,7 @@ def gemm_instance(p: KernelProblem, c: Config, parts: Parts) -> Instance:
         activation=p.activation.kind if p.activation else "none",
         clamp=_clamp_member(p.activation.clamp) if p.activation and p.activation.clamp else "",
         policy=", ".join(f".{field} = {value}" for field, value in parts.policy.items()),
-        template=c.pipeline.capitalize(),
+        template=c.pipeline.capitalize() + parts.role.capitalize(),
     )
     return Instance(name, source, parts.threads, parts.shared_bytes)
 

@@ -114,6 +114,11 @@ class KernelProblem:
         return not has_runs and may_round and self.b.block_rows % SLAB_ROWS == 0 and self.halves == 1
 
     @property
+    def needs_normal_codes(self) -> bool:
+        """On an FP8 instruction, subnormal codes keep the promise for a bf16 result, but not the tighter one."""
+        return self.has_token_scales and self.b.element.is_integer and self.out_dtype != torch.bfloat16
+
+    @property
     def row_scale_bytes(self) -> int:
         """A row's scale and zero, widened to 32 bits; a fine scale to 16."""
         return 8 if self.b.has_zeros else 2 if self.b.has_fine_scales else 4

@@ -127,7 +127,7 @@ def _choice_of(problem: Problem, target: Target, config: Config, reason: str) ->
 
 def _lowerings(problem: Problem, target: Target, name: str | None) -> Iterator[tuple[type[Pipeline], Route, Lowering]]:
     for kind in KINDS:
-        for route in kind.routes(problem) if name in (None, kind.name) else ():
+        for route in kind.routes(problem) if name == kind.name or (not name and kind.is_offered(target)) else ():
             yield kind, route, kind.lowered(problem, route, target)
 
 

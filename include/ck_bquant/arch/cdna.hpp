@@ -16,10 +16,13 @@ namespace ck_bquant::arch::inline cdna {
 constexpr int wave_size = 64;
 constexpr bool computes_in_fnuz = CK_CDNA == 3;
 constexpr bool converts_fp8 = true;
+constexpr bool has_asynchronous_copies = false;
+constexpr bool has_bf16_pairs = false;
 
 using cdna_isa::block_count;
 using cdna_isa::block_index;
 using cdna_isa::count_up;
+using cdna_isa::fence_schedule;
 using cdna_isa::pin;
 using cdna_isa::shared_memory;
 using cdna_isa::sync_block;
@@ -35,6 +38,17 @@ CK_DEVICE u32 wave_sum(u32 value) {
   for (int mask = 1; mask < wave_size; mask *= 2) value += value_of_xor_lane(value, mask);
   return cdna_isa::read_first_lane(value);
 }
+
+// No copy outlasts the wait for its registers.
+CK_DEVICE void commit_copies() {}
+template <int pending_groups>
+CK_DEVICE void wait_for_copies() {}
+
+// Shared templates name these, in branches that only NVIDIA's GPUs take.
+CK_DEVICE void copy_async(void* shared, const void* global, bool valid);
+CK_DEVICE u32 halves_with_magnitude(u32 pair, u32 magnitudes);
+template <bool transpose = false>
+CK_DEVICE Vector<u32, 4> load_matrices(const void* row);
 
 // Kernels of a stream do not overlap.
 CK_DEVICE void wait_for_previous_kernel() {}
@@ -77,15 +91,11 @@ CK_DEVICE Vector<float, 2> unpack_fp16_pair(u32 pair) {
   return {cdna_isa::widen(fp16{u16(pair)}), cdna_isa::widen(fp16{u16(pair >> 16)})};
 }
 
-// This rounds twice, so it serves only for decoding, where results are exact.
 template <class T>
 CK_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
   static_assert(is_same<T, fp16>);
-  const auto x = unpack_fp16_pair(a), y = unpack_fp16_pair(b), z = unpack_fp16_pair(c);
-  return pack_pair<T>(fused_multiply_add(x[0], y[0], z[0]), fused_multiply_add(x[1], y[1], z[1]));
+  return cdna_isa::fma_fp16_pairs(a, b, c);
 }
-
-CK_DEVICE u32 halves_with_magnitude(u32 pair, u32 magnitudes);  // never called, as these GPUs convert FP8
 
 CK_DEVICE u32 e4m3_to_fp16_pair(u32 codes) {
   const auto values = cdna_isa::decode_fp8_pair(computes_in_fnuz ? halved_as_fnuz(codes) : codes);

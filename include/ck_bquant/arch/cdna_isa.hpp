@@ -48,12 +48,19 @@ CK_DEVICE void pin(T& value) {
   asm volatile("" : "+v"(value));
 }
 
+CK_DEVICE void fence_schedule() { __builtin_amdgcn_sched_barrier(0); }
+
 // To bf16 or fp16, rounding to nearest even.
 template <class T>
 CK_DEVICE T narrow(float value) {
   return bit_cast<T>(conditional<is_same<T, bf16>, __bf16, _Float16>(value));
 }
 CK_DEVICE float widen(fp16 value) { return bit_cast<_Float16>(value); }
+
+CK_DEVICE u32 fma_fp16_pairs(u32 a, u32 b, u32 c) {
+  using Pair = Packed<_Float16, 2>;
+  return bit_cast<u32>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
+}
 
 // These two work in the chip's own flavour. Encoding rounds to nearest even, and does not saturate.
 template <class Element>

@@ -21,6 +21,8 @@ namespace ck_bquant::arch {
 
 inline constexpr int wave_size = 32;
 inline constexpr bool computes_in_fnuz = false;
+inline constexpr bool has_asynchronous_copies = true;
+inline constexpr bool has_bf16_pairs = true;               // for fma_pairs()
 inline constexpr bool converts_fp8 = CK_CAPABILITY >= 89;  // by one instruction
 
 CK_DEVICE int thread_index() { return threadIdx.x; }
@@ -56,6 +58,9 @@ template <class T>
 CK_DEVICE void pin(T*& value) {
   asm volatile("" : "+l"(value)::"memory");
 }
+
+// The assembler moves no instruction across this. It counts an event that only a profiler reads.
+CK_DEVICE void fence_schedule() { asm volatile("pmevent 0;" ::: "memory"); }
 
 // PDL: a kernel may start early, but touches nothing that the previous one does before this returns.
 CK_DEVICE void wait_for_previous_kernel() {

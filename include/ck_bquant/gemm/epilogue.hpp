@@ -103,10 +103,15 @@ class ActivationEpilogue : public OuterScalesOf<Problem> {
       write(args, work, 2 * index_in_quad(), fragment * fragment_tokens + token, finish(first, second, token));
   }
 
-  // Writes the `row`-th token of the tile, from its sums for the two rows of each half, however a wave holds them.
+  // The outputs of one token, from its sums for the two rows of each half, however a wave holds them.
+  CK_DEVICE Values finish_token(Vector<float, 2> first, Vector<float, 2> second) const {
+    return finish({first[0], 0, first[1], 0}, {second[0], 0, second[1], 0}, 0);
+  }
+
+  // Writes those of the `row`-th token of the tile.
   CK_DEVICE void store_token(const GemmArgs& args, const Work& work, int row, Vector<float, 2> first,
                              Vector<float, 2> second) const {
-    write(args, work, row, 0, finish({first[0], 0, first[1], 0}, {second[0], 0, second[1], 0}, 0));
+    write(args, work, row, 0, finish_token(first, second));
   }
 
  protected:

@@ -22,8 +22,8 @@ class HopperPipeline {
   using PingPong = hopper::PingPong<Problem, policy>;
   using Reader = hopper::StageReader<Problem, policy>;
   template <int width>
-  using Loop = conditional<policy.scaling == hopper::Scaling::partial_sums,
-                           hopper::PromotingLoop<Problem, policy, width>, hopper::DirectLoop<Problem, policy, width>>;
+  using Loop = conditional<policy.scaling == Scaling::partial_sums, hopper::PromotingLoop<Problem, policy, width>,
+                           hopper::DirectLoop<Problem, policy, width>>;
   template <int width>
   using Result = hopper::WaveResult<Reader::slabs, width / fragment_tokens, Epilogue>;
   template <class AnyResult>

@@ -69,6 +69,14 @@ struct WithoutClusters {
   static constexpr int split_k = 1, multicast = 1;
 };
 
+// Where B's scales enter the product.
+enum class Scaling {
+  partial_sums,  // after each run of K, which is exact
+  weights,       // cheaper for a wide tile, and needs no second set of sums; fp16 has the range only for some scales
+  pairs,         // the weights too, where scales change from one k to the next; see tile/pair_scales.hpp
+  final_sums,    // the block spans K
+};
+
 // From one group's matrix to the next, in elements.
 struct GroupStrides {
   i64 b, scales, zeros, bias, outer_scales;

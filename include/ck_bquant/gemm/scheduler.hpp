@@ -29,7 +29,9 @@ class PersistentScheduler {
   };
 
   CK_DEVICE PersistentScheduler(const GemmArgs& gemm, const Args& args)
-      : gemm(gemm), args(args), index(u32(arch::block_index()) / cluster) {}
+      : PersistentScheduler(gemm, args, u32(arch::block_index()) / cluster) {}
+  CK_DEVICE PersistentScheduler(const GemmArgs& gemm, const Args& args, u32 first_tile)
+      : gemm(gemm), args(args), index(first_tile) {}
 
   CK_DEVICE bool done() const { return index >= args.m_tiles * args.n_tiles; }
   CK_DEVICE void advance() { index += u32(arch::block_count()) / cluster; }

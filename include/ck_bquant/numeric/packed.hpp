@@ -82,13 +82,22 @@ template <class Element>
 inline constexpr bool is_decoded_by_hand = is_same<Element, e4m3> && !arch::converts_fp8;
 
 // With its fields in T's places a code reads too small by the difference of the biases, subnormals included.
+struct InPlace {
+  u32 small, nan_or_zero;
+};
+template <class T>
+CK_DEVICE InPlace e4m3_in_place(u32 codes) {
+  constexpr int shift = T::mantissa_bits - e4m3::mantissa_bits;
+  constexpr u32 nan_codes = both_halves(0x7f << shift);
+  const u32 small = arch::permute_bytes(codes, 0, 0x9180) << shift & (both_halves(0x8000) | nan_codes);
+  return {small, arch::halves_with_magnitude(small, nan_codes)};
+}
+
 template <class T, bool keeps_negative_zero>
 CK_DEVICE u32 e4m3_pair_by_hand(u32 codes) {
-  constexpr int shift = T::mantissa_bits - e4m3::mantissa_bits;
-  constexpr u32 signs = both_halves(0x8000), nan_codes = both_halves(0x7f << shift);
-  const u32 small = arch::permute_bytes(codes, 0, 0x9180) << shift & (signs | nan_codes);
-  const u32 nan_or_zero = arch::halves_with_magnitude(small, nan_codes) | (keeps_negative_zero ? signs : 0);
-  return arch::fma_pairs<T>(small, power_of_two_pair<T>(T::bias - e4m3::bias), nan_or_zero);
+  const auto [small, nan_or_zero] = e4m3_in_place<T>(codes);
+  return arch::fma_pairs<T>(small, power_of_two_pair<T>(T::bias - e4m3::bias),
+                            nan_or_zero | (keeps_negative_zero ? both_halves(0x8000) : 0));
 }
 
 // The same for FNUZ, whose NaN would read as negative zero. It takes NVIDIA's instructions.

@@ -14,8 +14,16 @@ inline constexpr int step_k = 16;
 inline constexpr int fragment_tokens = 8;
 
 // Lanes come in quads, which share their rows.
+#if defined(CK_CDNA)
+// MFMA spreads K over a wave's quarters, and a wave holds two slabs; see SlabAtom.
+CK_DEVICE u32 quad_index() { return u32(arch::lane_index()) % 8; }
+CK_DEVICE u32 index_in_quad() { return u32(arch::lane_index()) / 16; }
+CK_DEVICE u32 lane_in_slab() { return 4 * quad_index() + index_in_quad(); }
+#else
 CK_DEVICE u32 quad_index() { return u32(arch::lane_index()) / 4; }
 CK_DEVICE u32 index_in_quad() { return u32(arch::lane_index()) % 4; }
+CK_DEVICE u32 lane_in_slab() { return arch::lane_index(); }
+#endif
 
 // One step of a slab. With t = index_in_quad(), register r holds k = 8 * (r / 2) + 2t and the next, of the lane's
 // row r % 2.

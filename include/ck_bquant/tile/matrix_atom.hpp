@@ -8,6 +8,14 @@
 //   lane_rows, lane_tokens   the shape of that part; rows come in adjacent pairs
 //   row(i), token(j)         which of the 16 they are
 //   at(sums, i, j)
+//
+// SlabAtom<Weight, Token> takes its weights from registers, as the readers of weight_tile.hpp decode them. It has the
+// same names for its sums, and
+//   slabs, tokens            its shape
+//   lane_slab()              the one whose WeightFragment the lane holds
+//   lane_token()             the one whose values it holds, two registers for each step
+//   load_tokens(address_at)  two steps of those; it asks for addresses some bytes past the lane's token_source()
+//   multiply()               one step
 #pragma once
 
 #include "ck_bquant/arch/arch.hpp"

@@ -3,7 +3,8 @@
 // Each quarter of a wave holds a piece of K for all 16 lines of an operand, and the sums of four rows of weights.
 #pragma once
 
-#include "ck_bquant/arch/arch.hpp"
+#include "ck_bquant/tile/fragment.hpp"
+#include "ck_bquant/tile/tensor_view.hpp"
 
 namespace ck_bquant {
 
@@ -48,6 +49,37 @@ struct MatrixAtom : MfmaLanes {
     for (int i = 0; i < instructions; ++i)
       cdna_isa::mfma<Weight, Token>(sums, bit_cast<Parts>(weights)[i], bit_cast<Parts>(tokens)[i]);
   }
+};
+
+// A lane holds the WeightFragment that it would on NVIDIA's GPUs, of one of two slabs. One instruction takes the even
+// rows of both slabs and another the odd ones, so a lane gets the sums of eight adjacent rows.
+template <class Weight, class Token>
+struct SlabAtom {
+  static constexpr int slabs = 2, tokens = 16, lane_rows = 8, lane_tokens = 1;
+  using Sums = Vector<float, 8>;
+
+  static CK_DEVICE u32 lane_slab() { return MfmaLanes::line() / 8; }
+  static CK_DEVICE u32 lane_token() { return MfmaLanes::line(); }
+
+  static CK_DEVICE Coordinate token_source() { return {int(lane_token()), int(index_in_quad()) * 4}; }
+  static CK_DEVICE Vector<u32, 4> load_tokens(auto address_at) {
+    Vector<u32, 4> words;
+    CK_UNROLL
+    for (int i = 0; i < 4; ++i) words[i] = view_as<u32>(address_at(16 * i));
+    return words;
+  }
+
+  static CK_DEVICE void multiply(Sums& sums, const WeightFragment& weights, u32 first, u32 second) {
+    auto by_row = bit_cast<Vector<MfmaLanes::Sums, 2>>(sums);
+    CK_UNROLL
+    for (int odd = 0; odd < 2; ++odd)
+      cdna_isa::mfma<Weight, Token, 2>(by_row[odd], {weights[odd], weights[2 + odd]}, {first, second});
+    sums = bit_cast<Sums>(by_row);
+  }
+
+  static CK_DEVICE int row(int i) { return 8 * MfmaLanes::quarter() + i; }
+  static CK_DEVICE int token(int) { return lane_token(); }
+  static CK_DEVICE float& at(Sums& sums, int i, int) { return sums[i % 2 * 4 + i / 2]; }
 };
 
 #if CK_CDNA >= 4

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_bquant/tile/fragment.hpp"
+#include "ck_bquant/tile/tensor_view.hpp"
 
 namespace ck_bquant {
 
@@ -38,6 +39,27 @@ struct MatrixAtom {
   // The row of ldmatrix whose address this lane supplies.
   static CK_DEVICE u32 matrix() { return arch::lane_index() / 8; }
   static CK_DEVICE u32 line() { return arch::lane_index() % 8; }
+};
+
+template <class Weight, class Token>
+struct SlabAtom {
+  static constexpr int slabs = 1, tokens = fragment_tokens, lane_rows = 2, lane_tokens = 2;
+  using Sums = Accumulator;
+
+  static CK_DEVICE u32 lane_slab() { return 0; }
+
+  static CK_DEVICE u32 lane_token() { return quad_index(); }
+
+  static CK_DEVICE Coordinate token_source() { return {arch::lane_index() % 8, arch::lane_index() / 8 * 16}; }
+  static CK_DEVICE Vector<u32, 4> load_tokens(auto address_at) { return arch::load_matrices(address_at(0)); }
+
+  static CK_DEVICE void multiply(Sums& sums, const WeightFragment& weights, u32 first, u32 second) {
+    arch::mma<Weight, Token>(sums, weights, first, second);
+  }
+
+  static CK_DEVICE int row(int i) { return 2 * quad_index() + i; }
+  static CK_DEVICE int token(int j) { return 2 * index_in_quad() + j; }
+  static CK_DEVICE float& at(Sums& sums, int i, int j) { return sums[2 * i + j]; }
 };
 
 }  // namespace ck_bquant

@@ -33,7 +33,7 @@ struct WeightTile<Element, Layout::shuffled, rows, k> : AdjacentSlabs {
   template <int steps>
   static CK_DEVICE void load(WeightFragment (&codes)[steps], const u8* tile, u32 slab, int first_step) {
     const auto words = view_as<Vector<u32, steps>>(tile + slab * Tile::row_bytes +
-                                                   u32(shuffle::word_offset(first_step, arch::lane_index())));
+                                                   u32(shuffle::word_offset(first_step, lane_in_slab())));
     CK_UNROLL
     for (int i = 0; i < steps * 4; ++i) codes[i / 4][i % 4] = words[i / 4] >> i % 4 / 2 * 8;
   }

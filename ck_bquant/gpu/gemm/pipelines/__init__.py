@@ -4,11 +4,12 @@ from ck_bquant.gpu.gemm.config import Config
 from ck_bquant.gpu.gemm.pipelines.base import Pipeline
 from ck_bquant.gpu.gemm.pipelines.decode import Decode
 from ck_bquant.gpu.gemm.pipelines.hopper import Hopper
+from ck_bquant.gpu.gemm.pipelines.multistage import Multistage
 from ck_bquant.gpu.gemm.pipelines.portable import Portable
 from ck_bquant.gpu.gemm.pipelines.shifted import ShiftedHopper
 from ck_bquant.gpu.gemm.pipelines.vendor import Vendor
 
-KINDS: tuple[type[Pipeline], ...] = (Portable, Decode, Hopper, ShiftedHopper, Vendor)
+KINDS: tuple[type[Pipeline], ...] = (Portable, Decode, Multistage, Hopper, ShiftedHopper, Vendor)
 """One that takes over some routes of another comes after it."""
 PIPELINES = tuple(dict.fromkeys(kind.name for kind in KINDS))
 

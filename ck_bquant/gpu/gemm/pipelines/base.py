@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from enum import StrEnum, auto
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,11 +15,12 @@ import torch
 from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.formats import E8M0
 from ck_bquant.formats.descriptions import Quantized
+from ck_bquant.formats.packing import ALIGNMENT
 from ck_bquant.gpu.gemm import schedulers
 from ck_bquant.gpu.gemm.arguments import gemm_arguments
 from ck_bquant.gpu.gemm.config import PLAIN, Config, Route
 from ck_bquant.gpu.gemm.instance import Parts, gemm_instance
-from ck_bquant.gpu.gemm.operands import TUNED_BLOCK_K, KernelProblem, Layout, QuantizedType, Sizes, b_matrix
+from ck_bquant.gpu.gemm.operands import TUNED_BLOCK_K, KernelProblem, Layout, QuantizedType, Sizes, a_matrix, b_matrix
 from ck_bquant.gpu.jit.launch import Instance, Launch
 from ck_bquant.gpu.structs import Packed
 from ck_bquant.gpu.target import WAVE_SIZE, Target
@@ -44,6 +46,15 @@ Rule = tuple[bool, str]
 """Whether a requirement holds, and its words."""
 
 
+class Scaling(StrEnum):
+    """As in include/ck_bquant/gemm/problem.hpp."""
+
+    partial_sums = auto()
+    weights = auto()
+    pairs = auto()
+    final_sums = auto()
+
+
 @dataclass(frozen=True)
 class Lowering:
     """How one route of a pipeline takes a problem."""
@@ -67,6 +78,13 @@ class Pipeline(ABC):
     splits_fp32: ClassVar[bool] = False
     """Whether it takes fp32 A as two terms of bf16. It must then heed `exact_weights`."""
     dense_scheduler: ClassVar[str] = "PersistentScheduler"
+    arranges_waves: ClassVar[bool] = False
+    """Whether its configs say how the waves share a tile."""
+
+    @staticmethod
+    def is_offered(target: Target) -> bool:
+        """Whether it can be the fastest there. If not, it runs only when it is asked for."""
+        return True
 
     @classmethod
     def routes(cls, problem: Problem) -> list[Route]:
@@ -234,11 +252,25 @@ class Pipeline(ABC):
 
     def shape_fault(self) -> str | None:
         c = self.config
-        counts = (c.m, c.n, c.k, c.waves, c.stages, c.split_k, c.multicast, c.blocks_per_sm, c.raster)
+        counts = (
+            c.m,
+            c.n,
+            c.k,
+            c.waves,
+            c.stages,
+            c.split_k,
+            c.multicast,
+            c.blocks_per_sm,
+            c.raster,
+            c.waves_m,
+            c.waves_k,
+        )
         if min(counts) < 1 or c.blocks_per_sm > 8 or c.raster > 64:
             return "sizes of at least 1, occ of at most 8 and raster of at most 64"
         if self.threads * c.blocks_per_sm * 64 > REGISTERS_PER_SM:
             return "at most 1024 threads on a multiprocessor"
+        if c.waves_m * c.waves_k > 1 and not self.arranges_waves:
+            return "no wm or wk"
         return first_broken(self.tile_rules())
 
     def n_tiles(self, sizes: Sizes) -> int:
@@ -298,6 +330,21 @@ def tuned_needs(problem: Problem, *, takes_pair_scales: bool = False, takes_fine
         (problem.a_data.dtype.itemsize <= 2, "A in bf16, fp16 or FP8"),
         (has_blocks, f"blocks that are multiples of {TUNED_BLOCK_K} along K"),
         (has_layout, "B in contiguous rows that start on 16 bytes, or preshuffled along K"),
+    ]
+
+
+def has_rows_of_a(problem: Problem) -> bool:
+    return KernelProblem.of(problem).a_layout is Layout.along_k and a_matrix(problem) is not None
+
+
+def chunk_copy_needs(problem: Problem, *, takes_fine_scales: bool = False) -> list[Rule]:
+    """Of a pipeline whose threads copy both operands along K, 16 bytes at a time."""
+    fills_a = problem.k * min(problem.a_data.dtype.itemsize, 2) % ALIGNMENT == 0
+    fills_b = problem.b.shuffle is not None or problem.b.element.fills(problem.k, ALIGNMENT)
+    return [
+        *tuned_needs(problem, takes_fine_scales=takes_fine_scales),
+        (KernelProblem.of(problem).b_layout is not Layout.across_k, "B contiguous along K, or preshuffled"),
+        (fills_a and fills_b, "K to fill whole 16-byte chunks"),
     ]
 
 

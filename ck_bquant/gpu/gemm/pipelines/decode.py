@@ -8,19 +8,19 @@ from dataclasses import replace
 import torch
 
 from ck_bquant.base.arithmetic import ceil_div, round_up
-from ck_bquant.formats.packing import ALIGNMENT
 from ck_bquant.gpu.gemm import schedulers
 from ck_bquant.gpu.gemm.config import Config, Route
-from ck_bquant.gpu.gemm.operands import KernelProblem, Layout, QuantizedType, Sizes, a_matrix
+from ck_bquant.gpu.gemm.operands import KernelProblem, Layout, QuantizedType, Sizes
 from ck_bquant.gpu.gemm.pipelines.base import (
     FRAGMENT_BYTES,
     FRAGMENT_TOKENS,
     REGISTERS_PER_SM,
     Pipeline,
     Rule,
+    chunk_copy_needs,
+    has_rows_of_a,
     is_tuned_fp8,
     quantized_a,
-    tuned_needs,
 )
 from ck_bquant.gpu.gemm.pipelines.decode_costs import DecodeRates, DecodeWork
 from ck_bquant.gpu.gemm.rates import rates_of
@@ -50,17 +50,13 @@ class Decode(Pipeline):
 
     @staticmethod
     def reads_a_in_place(problem: Problem) -> bool:
-        return KernelProblem.of(problem).a_layout is Layout.along_k and a_matrix(problem) is not None
+        return has_rows_of_a(problem)
 
     @staticmethod
     def needs(problem: Problem, target: Target) -> list[Rule]:
-        fills_a = problem.k * min(problem.a_data.dtype.itemsize, 2) % ALIGNMENT == 0
-        fills_b = problem.b.shuffle is not None or problem.b.element.fills(problem.k, ALIGNMENT)
         return [
             (not target.is_amd, "an NVIDIA GPU"),
-            *tuned_needs(problem, takes_fine_scales=True),
-            (KernelProblem.of(problem).b_layout is not Layout.across_k, "B contiguous along K, or preshuffled"),
-            (fills_a and fills_b, "K to fill whole 16-byte chunks"),
+            *chunk_copy_needs(problem, takes_fine_scales=True),
             (not problem.out_quant, "out_quant to run apart"),
         ]
 

@@ -16,9 +16,17 @@ from ck_bquant.gpu.cxx_types import WHOLE_AXIS
 from ck_bquant.gpu.gemm.arguments import GemmArgs
 from ck_bquant.gpu.gemm.config import Config, Route
 from ck_bquant.gpu.gemm.operands import ByteMatrix, KernelProblem, Layout, QuantizedType, Sizes, a_matrix, b_matrix
-from ck_bquant.gpu.gemm.pipelines.base import FRAGMENT_TOKENS, Pipeline, Rule, is_tuned_fp8, quantized_a, tuned_needs
+from ck_bquant.gpu.gemm.pipelines.base import (
+    FRAGMENT_TOKENS,
+    Pipeline,
+    Rule,
+    Scaling,
+    is_tuned_fp8,
+    quantized_a,
+    tuned_needs,
+)
 from ck_bquant.gpu.gemm.pipelines.hopper_costs import HopperRates, HopperWork
-from ck_bquant.gpu.gemm.pipelines.hopper_layout import HopperLayout, Scaling
+from ck_bquant.gpu.gemm.pipelines.hopper_layout import HopperLayout
 from ck_bquant.gpu.gemm.rates import rates_of
 from ck_bquant.gpu.gemm.shuffle import SLAB_ROWS
 from ck_bquant.gpu.jit.launch import Launch, TensorMap
@@ -171,13 +179,13 @@ class Hopper(Pipeline):
                 name: getattr(self.config, name)
                 for name in ("waves", "stages", "split_k", "multicast", "blocks_per_sm")
             },
-            "scaling": f"hopper::Scaling::{layout.scaling}",
+            "scaling": f"Scaling::{layout.scaling}",
             "token_scaling": f"hopper::TokenScaling::{layout.token_scaling}",
             "scale_k": layout.scale_run,
             "band_rows": layout.band_rows,
             "band_tokens": layout.band_tokens,
             "weights_stay_shared": int(layout.weights_stay_shared),
-            "normal_codes": int(layout.normal_codes),
+            "normal_codes": int(self.problem.needs_normal_codes),
             "staged_out": int(layout.stages_out),
             "loader_registers": loader,
             "multiplier_registers": multiplier,
@@ -302,7 +310,7 @@ class Hopper(Pipeline):
         """For 128 of K, from the assembler's listings. A lane must pick its pairs out of plain bytes."""
         p, layout = self.problem, self.layout
         if p.has_token_scales:
-            widening = 84 + 72 * layout.normal_codes
+            widening = 84 + 72 * self.problem.needs_normal_codes
             return layout.slabs * (widening if p.b.element.shares_bytes else 0 if layout.weights_stay_shared else 8)
         picking = 40 * (not p.b.element.shares_bytes)
         scales_apart = layout.scaling is Scaling.weights and not p.b.has_fine_scales

@@ -12,7 +12,7 @@ from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.gpu.cxx_types import WHOLE_AXIS
 from ck_bquant.gpu.gemm.config import Config
 from ck_bquant.gpu.gemm.operands import KernelProblem, Layout, QuantizedType
-from ck_bquant.gpu.gemm.pipelines.base import FRAGMENT_BYTES, FRAGMENT_TOKENS, REGISTERS_PER_SM
+from ck_bquant.gpu.gemm.pipelines.base import FRAGMENT_BYTES, FRAGMENT_TOKENS, REGISTERS_PER_SM, Scaling
 from ck_bquant.gpu.gemm.shuffle import SLAB_ROWS
 from ck_bquant.gpu.target import WAVE_SIZE
 
@@ -36,16 +36,9 @@ _BESIDE_WGMMA_REGISTERS = 32
 _TIGHT_PASS_TOKENS = 128
 
 
-class Scaling(StrEnum):
-    """As in include/ck_bquant/gemm/hopper/policy.hpp, like the next."""
-
-    partial_sums = auto()
-    weights = auto()
-    pairs = auto()
-    final_sums = auto()
-
-
 class TokenScaling(StrEnum):
+    """As in include/ck_bquant/gemm/hopper/policy.hpp."""
+
     none = auto()
     by_product = auto()
     alone = auto()
@@ -162,12 +155,6 @@ class HopperLayout:
     @property
     def weights_stay_shared(self) -> bool:
         return self.problem.transposed and self.problem.b_layout is Layout.along_k and not self.has_terms
-
-    @property
-    def normal_codes(self) -> bool:
-        """Subnormal codes keep the promise for a bf16 result, but not the tighter one."""
-        p = self.problem
-        return p.has_token_scales and p.b.element.is_integer and p.out_dtype != torch.bfloat16
 
     @cached_property
     def scale_streams(self) -> int:

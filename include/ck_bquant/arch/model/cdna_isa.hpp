@@ -60,12 +60,22 @@ inline int count_up(int* counter) { return (*counter)++; }
 
 template <class T>
 void pin(T&) {}
+inline void fence_schedule() {}
 
 template <class T>
 T narrow(float value) {
   return from_float<T>(value);
 }
 inline float widen(fp16 value) { return to_float(value); }
+
+// This rounds twice, where the chip rounds once. Kernels use it only for decoding, where results are exact.
+inline u32 fma_fp16_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) -> u32 {
+    const auto of = [&](u32 pair) { return widen(fp16{u16(pair >> shift)}); };
+    return narrow<fp16>(__builtin_fmaf(of(a), of(b), of(c))).code;
+  };
+  return half(0) | half(16) << 16;
+}
 
 // A value beyond the range gives NaN here, so that a caller which does not clamp is found out.
 template <class Element>

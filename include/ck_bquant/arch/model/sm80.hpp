@@ -35,6 +35,8 @@ constexpr int wave_size = 64;
 constexpr int wave_size = 32;
 #endif
 inline constexpr bool computes_in_fnuz = false;
+inline constexpr bool has_asynchronous_copies = true;
+inline constexpr bool has_bf16_pairs = true;
 #if defined(CK_CAPABILITY)
 constexpr bool converts_fp8 = CK_CAPABILITY >= 89;
 #else
@@ -66,6 +68,7 @@ void prefetch_range_to_l2(const void* address, int bytes);
 
 template <class T>
 void pin(T&) {}
+inline void fence_schedule() {}
 
 template <class T>
 void store_if(bool condition, T* place, T value) {

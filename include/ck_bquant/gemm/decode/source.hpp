@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_bquant/gemm/decode/tokens.hpp"
+#include "ck_bquant/gemm/matrices.hpp"
 #include "ck_bquant/tile/fine_scales.hpp"
 #include "ck_bquant/tile/scale_stream.hpp"
 #include "ck_bquant/tile/tile_window.hpp"
@@ -53,7 +54,7 @@ class Source {
 
   // Reads nothing yet.
   CK_DEVICE Source(const GemmArgs& args, const Work& work, int wave)
-      : tokens(token_matrix(args, work), wave),
+      : tokens(token_matrix<typename Tokens::Stored>(args, work), wave),
         row_stream(row_stream_of(args, work, wave)),
         token_stream([&](int) {
           return ScaleCursor<A>(args.a_scales, {}, {work.m + arch::lane_index(), wave * tile.k},
@@ -61,14 +62,14 @@ class Source {
         }),
         k_left(work.k_end - wave * tile.k) {
     CK_UNROLL
-    for (int half = 0; half < halves; ++half) weights[half] = {weight_matrix(args, work, half), wave};
+    for (int half = 0; half < halves; ++half) weights[half] = {weight_matrix<B, Weights>(args, work, half), wave};
   }
 
   // Asks L2 for the block's first weights and scales.
   CK_DEVICE void prefetch(const GemmArgs& args, const Work& work, u32 thread) const {
     const int bytes = int(Weights::byte(min(args.prefetch_k, work.k_end))) / 16 * 16;
     const int row = thread / halves;
-    const ByteMatrix matrix = weight_matrix(args, work, thread % halves);
+    const ByteMatrix matrix = weight_matrix<B, Weights>(args, work, thread % halves);
     if (row < matrix.rows && bytes > 0) arch::prefetch_range_to_l2(matrix.first + row * matrix.pitch, bytes);
     for (int turn = 0; turn * turn_k < args.prefetch_k; ++turn) {
       if constexpr (has_fine_scales<B>) {
@@ -109,16 +110,6 @@ class Source {
         return WorkWeights<B>{args, work}.scale_cursor(row / half_rows, row % half_rows, wave * tile.k);
       });
     }
-  }
-  static CK_DEVICE ByteMatrix weight_matrix(const GemmArgs& args, const Work& work, int half) {
-    const WorkWeights<B> b{args, work};
-    return {b.codes().template at<const u8>(Weights::tile_row(b.first_row(half)), 0), args.b.row_stride,
-            Weights::tile_row(work.n_end - work.n), Weights::byte(args.k)};
-  }
-  static CK_DEVICE ByteMatrix token_matrix(const GemmArgs& args, const Work& work) {
-    constexpr i64 item = sizeof(typename Tokens::Stored);
-    const auto* first = args.a.at<const typename Tokens::Stored>(work.m + work.a_shift, 0);
-    return {reinterpret_cast<const u8*>(first), args.a.row_stride * item, work.m_end - work.m, args.k * item};
   }
 
   TileWindow<typename Weights::Tile> weights[halves];

@@ -5,14 +5,6 @@
 
 namespace ck_bquant::hopper {
 
-// Where B's scales enter the product.
-enum class Scaling {
-  partial_sums,  // after each run of K, which is exact
-  weights,       // cheaper for a wide tile, and needs no second set of sums; fp16 has the range only for fine scales
-  pairs,         // the weights too, where scales change from one k to the next; see tile/pair_scales.hpp
-  final_sums,    // the block spans K
-};
-
 // What the consumers multiply each run's sums by, when A is FP8.
 enum class TokenScaling {
   none,        // A has no scales

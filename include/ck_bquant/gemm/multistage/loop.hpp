@@ -1,0 +1,174 @@
+// The multistage pipeline's main loop, with one barrier for each stage.
+//
+// A stage is a list of turns, each a few fragments of tokens by two steps. While one turn multiplies, the next one's
+// operands are read and decoded. The barrier therefore comes before a stage's last turn, which no longer reads it.
+#pragma once
+
+#include "ck_bquant/gemm/multistage/operands.hpp"
+#include "ck_bquant/gemm/multistage/source.hpp"
+
+namespace ck_bquant::multistage {
+
+template <class Problem, Policy policy, Try way>
+class Loop {
+  using L = Tiling<Problem, policy>;
+  using Atom = typename L::Atom;
+  using Sums = typename L::Sums;
+  using Stage = typename L::Stage;
+  using Operands = multistage::Operands<Problem, policy, way>;
+  using Weights = typename Operands::Weights;
+
+  // Eight sums in turn cover the instruction's latency. Fewer leave more registers.
+  static constexpr int turn_sums = way.has_short_runs ? 2 : sizeof(Sums) / sizeof(float) > 128 ? 4 : 8;
+  static constexpr int groups = ceil_div(L::fragments, ceil_div(turn_sums, L::atoms));
+  static constexpr int group_fragments = ceil_div(L::fragments, groups);
+  static constexpr int turns = Operands::steps / 2 * groups;
+  static constexpr int copying_turns = max(1, turns / 2);
+  using Group = Vector<typename Operands::Tokens, group_fragments>;
+
+ public:
+  // `sums` starts at zero. Afterwards no thread uses the ring. False if the shortcut failed, and left wrong sums.
+  static CK_DEVICE bool accumulate(Sums& sums, const GemmArgs& args, const Work& work, typename L::Place place,
+                                   Stage* ring) {
+    Source<Problem, policy, way> source(args, work);
+    arch::wait_for_previous_kernel();
+    source.fill(ring);
+    arch::let_next_kernel_start();
+    await_oldest_stage();
+
+    Operands operands(place);
+    u32 reading = 0, writing = (policy.stages - 1) * sizeof(Stage);
+    const auto stage_at = [&](u32 offset) -> Stage& { return view_as<Stage>(reinterpret_cast<u8*>(ring) + offset); };
+    operands.fetch(stage_at(reading), 0);
+    Group tokens = tokens_of(operands, stage_at(reading), 0);
+    Weights weights[2] = {operands.weights(0)};
+    CK_UNROLL_BY(1)
+    for (int k = work.k; k < work.k_end; k += policy.tile.k) {
+      Sums partial;
+      CK_UNROLL
+      for (int turn = 0; turn < turns; ++turn) {
+        const int next = (turn + 1) % turns, step = turn / groups * 2, next_step = (step + 2) % Operands::steps;
+        if (turn % groups == 0) weights[1] = operands.weights(step + 1);
+        if (turn < copying_turns) source.start(stage_at(writing), turn, copying_turns);
+        if (next == 0) {
+          source.finish(stage_at(writing));
+          await_oldest_stage();
+          writing = reading;
+          reading = reading == (policy.stages - 1) * sizeof(Stage) ? 0 : reading + sizeof(Stage);
+        }
+        if (next_step ? turn % groups == max(0, groups - 2) : next == 0) operands.fetch(stage_at(reading), next_step);
+        const Group next_tokens = tokens_of(operands, stage_at(reading), next);
+        multiply(sums, partial, weights, tokens, turn);
+        if (next % groups == 0) weights[0] = operands.weights(next_step);
+        tokens = next_tokens;
+        arch::fence_schedule();  // or the assembler would start many reads at once, and run out of registers
+      }
+    }
+    arch::wait_for_copies<0>();
+    arch::sync_block();
+    if (way.takes_shortcut && holds_for_any_thread(source.refusals, ring)) return false;
+    finish(sums, args, work, place);
+    return true;
+  }
+
+ private:
+  static CK_DEVICE bool holds_for_any_thread(u32 condition, void* memory) {
+    auto& by_wave = view_as<Vector<u32, policy.waves>>(memory);
+    const u32 count = arch::wave_sum(condition);
+    if (arch::lane_index() == 0) by_wave[u32(arch::thread_index()) / arch::wave_size] = count;
+    arch::sync_block();
+    u32 any = 0;
+    CK_UNROLL
+    for (int wave = 0; wave < policy.waves; ++wave) any |= by_wave[wave];
+    arch::sync_block();
+    return any;
+  }
+
+  static CK_DEVICE void await_oldest_stage() {
+    arch::wait_for_copies<policy.stages - 2>();
+    arch::sync_block();
+  }
+
+  static constexpr int fragment_of(int turn, int i) { return turn % groups * group_fragments + i; }
+
+  static CK_DEVICE Group tokens_of(const Operands& operands, const Stage& stage, int turn) {
+    Group group{};
+    CK_UNROLL
+    for (int i = 0; i < group_fragments; ++i) {
+      if (fragment_of(turn, i) < L::fragments)
+        group[i] = operands.tokens(stage, fragment_of(turn, i), turn / groups * 2);
+    }
+    return group;
+  }
+
+  static CK_DEVICE void multiply(Sums& sums, Sums& partial, const Weights (&weights)[2], const Group& tokens,
+                                 int turn) {
+    CK_UNROLL
+    for (int i = 0; i < 2 * L::atoms * group_fragments; ++i) {
+      const int at = i / group_fragments / L::atoms, atom = i / group_fragments % L::atoms;
+      const int step = turn / groups * 2 + at, fragment = fragment_of(turn, i % group_fragments);
+      if (fragment >= L::fragments) continue;
+      const auto& own = tokens[i % group_fragments];
+      auto& into = (way.scaling == Scaling::partial_sums ? partial : sums)[atom][fragment];
+      if (way.scaling == Scaling::partial_sums && step % Operands::run_steps == 0) into = {};
+      Atom::multiply(into, weights[at].values[atom], own.values[2 * at], own.values[2 * at + 1]);
+      if (!Operands::ends_run(step)) continue;
+      // The two scales meet first, as either may be extreme without the other.
+      for_each_sum([&](int row, int token) {
+        const float scale = weights[at].scales[atom][row] * (L::scales_tokens_by_runs ? own.scales[at][token] : 1);
+        Atom::at(sums[atom][fragment], row, token) += Atom::at(into, row, token) * scale;
+      });
+    }
+  }
+
+  static CK_DEVICE void for_each_sum(auto visit) {
+    CK_UNROLL
+    for (int i = 0; i < Atom::lane_rows * Atom::lane_tokens; ++i) visit(i / Atom::lane_tokens, i % Atom::lane_tokens);
+  }
+
+  // Puts the rows in order, and applies the factors that span K.
+  static CK_DEVICE void finish(Sums& sums, const GemmArgs& args, const Work& work, typename L::Place place) {
+    float row_factors[L::atoms][Atom::lane_rows];
+    CK_UNROLL
+    for (int i = 0; i < L::atoms * Atom::lane_rows; ++i) {
+      const int atom = i / Atom::lane_rows, row = i % Atom::lane_rows;
+      float& factor = row_factors[atom][row];
+      if constexpr (policy.multiplies_fp8) {
+        factor = fp8_factor<typename L::Element, policy.normal_codes>;
+      } else if constexpr (way.takes_shortcut) {
+        factor = L::Quick::factor(row % 2);
+      } else {
+        factor = row % 2 ? odd_row_factor<typename L::Decoded, typename L::Element> : 1;
+      }
+      if constexpr (way.scaling == Scaling::final_sums) {
+        const int in_half = place.first_slab(atom / L::halves) * slab_rows + Atom::row(row);
+        const auto cursor = WorkWeights<typename L::B>{args, work}.scale_cursor(atom % L::halves, in_half, work.k);
+        factor *= cursor.load().widened().scale;
+      }
+    }
+    CK_UNROLL
+    for (int fragment = 0; fragment < L::fragments; ++fragment) {
+      float token_factors[Atom::lane_tokens];
+      CK_UNROLL
+      for (int j = 0; j < Atom::lane_tokens; ++j) {
+        token_factors[j] = 1;
+        if constexpr (L::has_token_scales && !L::scales_tokens_by_runs) {
+          const Coordinate at{work.m + int(place.first_token(fragment)) + Atom::token(j), work.k};
+          token_factors[j] =
+              widen(ScaleCursor<typename L::A>(args.a_scales, {}, at, {work.m_end, work.k_end}).load().scale);
+        }
+      }
+      CK_UNROLL
+      for (int atom = 0; atom < L::atoms; ++atom) {
+        auto before = sums[atom][fragment];
+        for_each_sum([&](int row, int token) {
+          const float sum =
+              Operands::has_odd_row_first() ? Atom::at(before, row ^ 1, token) : Atom::at(before, row, token);
+          Atom::at(sums[atom][fragment], row, token) = sum * (row_factors[atom][row] * token_factors[token]);
+        });
+      }
+    }
+  }
+};
+
+}  // namespace ck_bquant::multistage

@@ -1,0 +1,150 @@
+// A wave's operands on their way from a stage to the matrix instruction, two of its steps at a time.
+#pragma once
+
+#include "ck_bquant/gemm/decode/readers.hpp"
+#include "ck_bquant/gemm/multistage/tiling.hpp"
+#include "ck_bquant/tile/fp8_weight_reader.hpp"
+
+namespace ck_bquant::multistage {
+
+template <class Problem, Policy policy, Try way>
+class Operands {
+  using L = Tiling<Problem, policy>;
+  using B = typename L::B;
+  using Element = typename L::Element;
+  using Atom = typename L::Atom;
+  using Stage = typename L::Stage;
+  static constexpr bool is_shuffled = Problem::layouts.b == Layout::shuffled;
+  // Plain codes take K in the order of decode::Reader, and their tokens follow suit.
+  static constexpr bool has_plain_order = !is_shuffled && !policy.multiplies_fp8;
+  using Reader = decode::Reader<Element, Problem::layouts.b, L::half_rows, L::wave_k>;
+  using Fp8Reader = Fp8WeightReader<Element, Problem::layouts.b, L::half_rows, L::wave_k>;
+
+  // A whole unit of shuffled codes reads faster, but holds more registers.
+  static constexpr bool has_room = sizeof(typename L::Sums) <= 64 * sizeof(float);
+  static constexpr int fetched_steps = is_shuffled && !policy.multiplies_fp8 && has_room ? shuffle::unit_steps : 2;
+  static constexpr bool decodes_with_blocks = B::has_zeros || way.scaling == Scaling::weights;
+  static constexpr bool has_runs = way.scaling == Scaling::partial_sums;
+
+ public:
+  static constexpr int step = 32 / sizeof(typename L::Token), steps = L::wave_k / step;
+  // The FP8 instruction keeps few bits of a sum.
+  static constexpr int longest_run = way.has_short_runs && has_runs ? 2 * step
+                                     : policy.multiplies_fp8        ? 128
+                                                                    : L::wave_k;
+  static constexpr int run_steps = min(min(L::scale_k, L::wave_k), longest_run) / step;
+
+  // A run's scales are there with its last step.
+  struct Weights {
+    WeightFragment values[L::atoms];
+    Vector<float, Atom::lane_rows> scales[L::atoms];
+  };
+  struct Tokens {
+    Vector<u32, 4> values;
+    Vector<float, Atom::lane_tokens> scales[2];
+  };
+
+  static constexpr bool ends_run(int at) { return has_runs && (at + 1) % run_steps == 0; }
+
+  // Whether the lane's two rows have traded places in its registers.
+  static CK_DEVICE bool has_odd_row_first() {
+    if constexpr (policy.multiplies_fp8) return Fp8Reader::has_odd_row_first();
+    return false;
+  }
+
+  CK_DEVICE explicit Operands(typename L::Place place) : place(place) {
+    const Coordinate own =
+        has_plain_order ? Coordinate{int(Atom::lane_token()), int(index_in_quad()) * 16} : Atom::token_source();
+    own_token = place.rank * L::Tokens::bytes + L::Tokens::offset(place.first_token(0) + own.row, own.k);
+    arch::pin(own_token);  // the compiler would turn sums with it into ORs, which no load takes as its offset
+  }
+
+  // Reads what weights() needs for step `first` and the next.
+  CK_DEVICE void fetch(const Stage& stage, int first) {
+    CK_UNROLL
+    for (int atom = 0; atom < L::atoms; ++atom) {
+      const u32 half = atom % L::halves, first_slab = place.first_slab(atom / L::halves);
+      const u32 slab = first_slab + Atom::lane_slab();
+      if (first % fetched_steps == 0) load_codes(codes[atom], stage.weights[half][place.rank], slab, first);
+      CK_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const auto* in_half = stage.row_scales[run_of(first + i)] + half * L::half_rows;
+        if (decodes_with_blocks) {
+          const bool is_new = (first + i) % run_steps == 0;
+          blocks[i][atom] = is_new ? view_as<RowPair>(in_half + L::Weights::even_row(slab)) : blocks[1 - i][atom];
+        }
+        CK_UNROLL
+        for (int row = 0; row < Atom::lane_rows && ends_run(first + i); row += 2) {
+          const RowPair pair = view_as<RowPair>(in_half + first_slab * slab_rows + Atom::row(row));
+          scales[i][atom][row] = has_odd_row_first() ? pair[1].scale : pair[0].scale;
+          scales[i][atom][row + 1] = has_odd_row_first() ? pair[0].scale : pair[1].scale;
+        }
+      }
+    }
+  }
+
+  CK_DEVICE Weights weights(int at) const {
+    Weights result;
+    CK_UNROLL
+    for (int atom = 0; atom < L::atoms; ++atom) {
+      CK_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        result.values[atom][r] = decoded(codes[atom][at % fetched_steps][r], r % 2, blocks[at % 2][atom][r % 2]);
+        arch::pin(result.values[atom][r]);
+      }
+      result.scales[atom] = scales[at % 2][atom];
+    }
+    return result;
+  }
+
+  CK_DEVICE Tokens tokens(const Stage& stage, int fragment, int first) const {
+    using Tile = typename L::Tokens;
+    const auto address_at = [&](u32 byte) {
+      return stage.tokens[0] + Tile::sum(own_token, Tile::offset(fragment * Atom::tokens, first * 32 + byte));
+    };
+    Tokens result{has_plain_order ? view_as<Vector<u32, 4>>(address_at(0)) : Atom::load_tokens(address_at)};
+    CK_UNROLL
+    for (int i = 0; i < 2 && L::scales_tokens_by_runs; ++i) {
+      const float* own = stage.token_scales[run_of(first + i)] + place.first_token(fragment) + Atom::token(0);
+      if (ends_run(first + i)) result.scales[i] = view_as<Vector<float, Atom::lane_tokens>>(own);
+    }
+    return result;
+  }
+
+ private:
+  using RowPair = Vector<typename L::RowScale, 2>;
+
+  CK_DEVICE u32 run_of(int at) const { return place.rank * L::wave_k / L::scale_k + at * step / L::scale_k; }
+
+  static CK_DEVICE void load_codes(WeightFragment (&to)[fetched_steps], const u8* tile, u32 slab, int first) {
+    if constexpr (policy.multiplies_fp8) {
+      Fp8Reader::load(to, tile, slab, first);
+    } else {
+      Reader::load_codes(to, tile, slab, first);
+    }
+  }
+
+  static CK_DEVICE u32 decoded(u32 pair, bool is_odd_row, const typename L::RowScale& block) {
+    if constexpr (policy.multiplies_fp8) {
+      return decode_quad<Element, B::has_zeros, policy.normal_codes>(pair, block.zero);
+    } else if constexpr (way.takes_shortcut) {
+      return L::Quick::decode(pair, is_odd_row, block.zero, bit_cast<u32>(block.scale));
+    } else if constexpr (!is_same<typename L::Decoded, typename L::Token>) {
+      const auto values = arch::unpack_fp16_pair(decode_pair<fp16, Element>(pair, is_odd_row, block.zero));
+      const float scale = way.scaling == Scaling::weights ? block.scale : 1;
+      return arch::pack_pair<bf16>(values[0] * scale, values[1] * scale);
+    } else if constexpr (way.scaling == Scaling::weights) {
+      return decode_scaled_pair<Element, typename B::Scale>(pair, is_odd_row, block.zero, block.scale);
+    } else {
+      return decode_pair<typename L::Token, Element>(pair, is_odd_row, block.zero);
+    }
+  }
+
+  typename L::Place place;
+  u32 own_token;
+  WeightFragment codes[L::atoms][fetched_steps];
+  RowPair blocks[2][L::atoms] = {};
+  Vector<float, Atom::lane_rows> scales[2][L::atoms] = {};
+};
+
+}  // namespace ck_bquant::multistage

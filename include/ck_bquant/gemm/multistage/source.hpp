@@ -1,0 +1,139 @@
+// A block's way through its operands in global memory, a stage at a time.
+#pragma once
+
+#include "ck_bquant/gemm/matrices.hpp"
+#include "ck_bquant/gemm/multistage/tiling.hpp"
+#include "ck_bquant/tile/scale_stream.hpp"
+
+namespace ck_bquant::multistage {
+
+template <class Element>
+struct WidenedToFp16 {
+  static constexpr int growth = 2;
+
+  static CK_DEVICE Vector<Chunk, 2> convert(const Chunk& codes) {
+    Vector<Chunk, 2> pairs;
+    CK_UNROLL
+    for (int i = 0; i < 8; ++i) pairs[i / 4][i % 4] = decode_pair<fp16, Element>(codes[i / 2] >> i % 2 * 16, false, 0);
+    return pairs;
+  }
+};
+
+template <class Problem, Policy policy, Try way>
+class Source {
+  using L = Tiling<Problem, policy>;
+  using B = typename L::B;
+  using Stage = typename L::Stage;
+  using Weights = typename L::Weights;
+  using StoredToken = typename L::StoredToken;
+  using Conversion = conditional<is_same<StoredToken, typename L::Token>, Unconverted, WidenedToFp16<StoredToken>>;
+  static constexpr TileShape tile = policy.tile;
+
+  // Scales have any strides and dtype, so they travel through registers, a row or a token to a thread.
+  static constexpr int rows = L::rings_row_scales ? ceil_div(tile.n, L::threads) : 0;
+  static constexpr int tokens = L::scales_tokens_by_runs ? ceil_div(tile.m, L::threads) : 0;
+  using RowStream = ScaleStream<B, rows, L::scale_runs, L::scale_k>;
+  using TokenStream = ScaleStream<typename L::A, tokens, L::scale_runs, L::scale_k>;
+  struct Scales {
+    typename RowStream::Batch rows;
+    typename TokenStream::Batch tokens;
+  };
+
+ public:
+  // Reads nothing yet.
+  CK_DEVICE Source(const GemmArgs& args, const Work& work)
+      : thread(only_now(arch::thread_index())),
+        token_window(token_matrix<StoredToken>(args, work), thread),
+        row_stream([&](int r) {
+          const u32 row = min<u32>(own(r), tile.n - 1);
+          return WorkWeights<B>{args, work}.scale_cursor(row / L::half_rows, row % L::half_rows, work.k);
+        }),
+        token_stream([&](int t) {
+          return ScaleCursor<typename L::A>(args.a_scales, {}, {work.m + min<int>(own(t), tile.m - 1), work.k},
+                                            {work.m_end, work.k_end});
+        }) {
+    CK_UNROLL
+    for (int half = 0; half < L::halves; ++half)
+      weight_windows[half] = WeightWindow(weight_matrix<B, Weights>(args, work, half), thread);
+  }
+
+  // Starts all stages but the last, as a group of copies each.
+  CK_DEVICE void fill(Stage* ring) {
+    Scales first[policy.stages - 1];
+    CK_UNROLL
+    for (int s = 0; s < policy.stages - 1; ++s) {
+      start_tiles(ring[s], 0, 1);
+      load(first[s]);
+      finish_tiles(ring[s]);
+    }
+    CK_UNROLL
+    for (int s = 0; s < policy.stages - 1; ++s) store(first[s], ring[s]);
+  }
+
+  CK_DEVICE void start(Stage& stage, int part, int parts) {
+    if (part == 0) load(scales);
+    start_tiles(stage, part, parts);
+  }
+
+  CK_DEVICE void finish(Stage& stage) {
+    finish_tiles(stage);
+    store(scales, stage);
+  }
+
+  // Whether the shortcut did not allow one of this thread's scales.
+  u32 refusals = 0;
+
+ private:
+  CK_DEVICE u32 own(int turn) const { return turn * L::threads + thread; }
+
+  CK_DEVICE void start_tiles(Stage& stage, int part, int parts) {
+    CK_UNROLL
+    for (int half = 0; half < L::halves; ++half) weight_windows[half].start(stage.weights[half][0], part, parts);
+    token_window.start(stage.tokens[0], part, parts);
+  }
+
+  CK_DEVICE void finish_tiles(Stage& stage) {
+    CK_UNROLL
+    for (int half = 0; half < L::halves; ++half) weight_windows[half].finish(stage.weights[half][0]);
+    token_window.finish(stage.tokens[0]);
+    arch::commit_copies();
+  }
+
+  // A scale has only one stage's time to arrive, which is enough from L2 but not from memory.
+  CK_DEVICE void load(Scales& batch) {
+    row_stream.load(batch.rows);
+    token_stream.load(batch.tokens);
+    row_stream.prefetch(thread, 2);
+  }
+
+  CK_DEVICE void store(const Scales& batch, Stage& stage) {
+    CK_UNROLL
+    for (int run = 0; run < L::scale_runs; ++run) {
+      CK_UNROLL
+      for (int r = 0; r < rows; ++r) {
+        auto block = batch.rows.at(run, r);
+        if constexpr (way.takes_shortcut) {
+          refusals |= !L::Quick::allows(block.scale);
+          block.scale = bit_cast<float>(L::Quick::prepared(block.scale));
+        } else if constexpr (way.scaling == Scaling::weights && arch::has_bf16_pairs) {
+          block.scale = spread_scale<typename B::Scale>(block.scale);
+        }
+        if ((r + 1) * L::threads <= tile.n || own(r) < tile.n) stage.row_scales[run][own(r)] = block;
+      }
+      CK_UNROLL
+      for (int t = 0; t < tokens; ++t) {
+        if (own(t) < tile.m) stage.token_scales[run][own(t)] = batch.tokens.at(run, t).scale;
+      }
+    }
+  }
+
+  using WeightWindow = BlockWindow<TilesInARow<typename Weights::Tile, policy.waves_k>, L::threads>;
+  u32 thread;
+  WeightWindow weight_windows[L::halves];
+  BlockWindow<TilesInARow<typename L::Tokens, policy.waves_k>, L::threads, Conversion> token_window;
+  RowStream row_stream;
+  TokenStream token_stream;
+  Scales scales;
+};
+
+}  // namespace ck_bquant::multistage
