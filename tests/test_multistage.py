@@ -74,7 +74,7 @@ def test_scales_on_either_side_of_a_shortcuts_limits(route, case, exponents):
         scales[:, -1] = (scales[:, -1].double() * 2.0**exponent).to(scales.dtype)
         factors = (to_float64(scales) / before).repeat(case.block[0], 0).repeat(case.block[1], 1)
         operands.weights *= factors[:384, :144]
-        operands.assert_product(operands.run(route))
+        operands.assert_product(operands.run(route, out_dtype=case.out_dtype))
 
 
 def test_shares_cover_the_last_round_and_are_shorter_than_a_tile():
