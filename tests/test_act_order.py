@@ -50,7 +50,7 @@ def test_the_kernel_gathers_as_torch_does(shape, dtype, storage, options, device
     x = place(x, "R", storage, device) if len(shape) == 2 else x.to(device)
     with wave_model.launches() as names:
         out = ordered(x)
-    assert names[0].startswith("GatherKernel")
+    assert "GatheredRows" in names[0]
     assert torch.equal(out, plain(x[..., order]))
 
 

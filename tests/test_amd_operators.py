@@ -3,6 +3,7 @@
 import pytest
 import test_norms as norms
 import test_quantize_kernels as quantizers
+import test_quantize_schemes as schemes
 import torch
 import wave_model
 from amd_cases import moe_operands
@@ -27,6 +28,8 @@ CHECKS = {
     "groups": (quantizers.test_blocks_restart_at_each_group, [2 * group + group % 3 // 2 for group in range(70)]),
     "e4m3_back": (quantizers.test_round_trip_and_dequantize, "mxfp8", BF16),
     "e2m1_back": (quantizers.test_round_trip_and_dequantize, "mxfp4", FP32),
+    "zeros": (schemes.test_kernels_match_torch_ops, "int4_g32_zp", BF16, (72, 136), "C", "tight"),
+    "outer": (schemes.test_kernels_match_torch_ops, schemes.NVFP4, FP16, (70, 133), "R", "tight"),
     "norm": (norms.test_agrees_with_the_steps_run_apart, "fp8_row", BF16, FP32, (7, 2880), "padded", True),
 }
 # Only the FP8 conversions differ between the two chips.

@@ -7,6 +7,7 @@ from compiling import OTHER_NVIDIA_ARCHS, TUNED_ARCH, assert_only_registers, in_
 
 import ck_bquant as ck
 from ck_bquant.gpu.target import Target
+from ck_bquant.ops.eager.gather import gather_columns
 from ck_bquant.ops.eager.quantize import round_trip
 
 
@@ -18,6 +19,8 @@ CALLS = {
     "rows": lambda: ck.quantize(empty(4096), "mxfp4"),
     "zeros": lambda: ck.quantize(empty(4096), "int4_g32_zp"),
     "column_major": lambda: ck.quantize(torch.empty(128, 128).T, "int4_g128"),
+    "outer": lambda: ck.quantize(torch.empty(1024, 4096).T, "nvfp4"),
+    "gather": lambda: gather_columns(empty(28672), torch.arange(28672).int()),
     "widest_row": lambda: ck.quantize(empty(32768), "fp8_row"),
     "tensor": lambda: ck.quantize(empty(4096), "fp8_tensor"),
     "given": lambda: ck.quantize(empty(4097), "fp8_tensor", scales=torch.ones(1, 1)),
@@ -35,6 +38,6 @@ def test_compiles_without_spills(name, arch):
     recorder = wave_model.Recorder(Target.named(arch))
     with wave_model.quantizing_cpu_tensors(recorder):
         CALLS[name]()
-    assert len(recorder.instances) == (2 if name == "tensor" else 1)
+    assert len(recorder.instances) == {"tensor": 2, "outer": 3}.get(name, 1)
     for instance in recorder.instances:
         assert_only_registers(instance, arch)

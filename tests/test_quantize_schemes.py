@@ -20,7 +20,7 @@ from ck_bquant.plan.launches import Buffer, Plan
 E8M0 = torch.float8_e8m0fnu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ZP = ck.SCHEMES["int4_g32_zp"]
-NVFP4 = ck.Scheme("e2m1", (1, 16), torch.float8_e4m3fn, outer_scale=True)
+NVFP4 = ck.SCHEMES["nvfp4"]
 
 
 @pytest.mark.parametrize("name", ck.SCHEMES)
@@ -129,6 +129,28 @@ def test_given_outer_scales(machine):
         with running_on(machine) as device, wave_model.launches() as names:
             assert_same_bytes(ck.quantize(x.to(device), NVFP4, scales=scales.to(device)), expected)
         assert len(names) == 1
+
+
+@on_kernels
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "given"),
+    [
+        ("fp8_row", BF16, None),
+        (replace(ZP, block=(1, -1)), FP32, None),
+        ("fp8_tensor", FP16, None),
+        ("fp8_tensor", BF16, 0.1),
+        (NVFP4, BF16, None),
+    ],
+    ids=str,
+)
+def test_large_column_major_inputs_are_read_in_place(machine, scheme, dtype, given, monkeypatch):
+    monkeypatch.setattr("ck_bquant.gpu.quant.kernels._FEW_VALUES", 0)
+    for finite in (False, True):
+        x, scales = awkward((2, 520, 72), dtype, finite=finite), given and torch.full((2, 1, 1), given)
+        expected = ck.quantize(x.mT, scheme, scales=scales)
+        with running_on(machine) as device, wave_model.launches() as names:
+            assert_same_bytes(ck.quantize(x.to(device).mT, scheme, scales=given and scales.to(device)), expected)
+        assert "TransposedRows" in names[-1]
 
 
 @on_kernels

@@ -1,7 +1,6 @@
 """Picks the kernel for each operation."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from ck_bquant.formats.packing import grid_shape
 from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.quant.launches import Job, Operand, grid_type, is_column_major, parts_of
 from ck_bquant.gpu.quant.outer_scaled import append_outer_scaled
-from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, PIECE, Policy, band_policy, span_policy, whole_row_policy
+from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, PIECE, TRANSPOSING, band_policy, span_policy, whole_row_policy
 from ck_bquant.gpu.sizes import bucket_of
 from ck_bquant.gpu.target import Target
 from ck_bquant.plan.launches import Buffer, Plan
@@ -56,12 +55,10 @@ class QuantKernels:
         if offsets or scheme.block[0] in BLOCK_SIDES or (is_column_major(x.holds) and _is_row_wise(scheme)):
             results = self._in_bands(x, (scheme,), config or _DEFAULT, offsets)
             return results[0] if results else None
-        config = config or _before_a_gemm(x, scheme)
-        if not (policy := _row_policy(x, scheme, config)):
+        if not (job := _row_job(x, scheme, config or _before_a_gemm(x, scheme))):
             return None
         out = self._codes(scheme, x.holds.shape)
-        job = Job(x.holds.shape, {"x": self._along_rows(x), **parts_of(out)}, policy, config)
-        self._plain_rows(job, scheme, scheme.element)
+        self._plain_rows(job.adding(**parts_of(out)), scheme, scheme.element)
         return out
 
     def quantize_both(
@@ -72,11 +69,10 @@ class QuantKernels:
 
     def round_trip(self, x: Buffer[Array], scheme: Scheme, dtype: torch.dtype) -> Buffer[Array] | None:
         scheme, config = _with_scale_dtype(scheme, x), _before_a_gemm(x, scheme)
-        if dtype not in ACTIVATION_DTYPES or not (policy := _row_policy(x, scheme, config)):
+        if dtype not in ACTIVATION_DTYPES or not (job := _row_job(x, scheme, config)):
             return None
         out = self.plan.allocate("values", Array.row_major(x.holds.shape, dtype))
-        job = Job(x.holds.shape, {"x": self._along_rows(x), "out": Operand.of(out)}, policy, config)
-        self._plain_rows(job, scheme, FLOAT_DTYPES[dtype])
+        self._plain_rows(job.adding(out=Operand.of(out)), scheme, FLOAT_DTYPES[dtype])
         return out
 
     def rms_norm(
@@ -119,10 +115,10 @@ class QuantKernels:
             policy := whole_row_policy(shape[-1], scheme.block[1] if scheme else 1, x.holds.dtype.itemsize, config)
         ):
             return None
-        job = Job(shape, {"x": Operand.of(x), "weight": Operand.of(order)}, policy, config)
-        if job.gathering_bytes > self.target.shared_bytes_per_block(1):
+        job = Job(shape, {"x": Operand.of(x), "weight": Operand.of(order)}, policy, config, gathers=True)
+        if job.staging_bytes > self.target.shared_bytes_per_block(1):
             return None
-        source, out_dtype = f"GatheredRows<{FLOAT_DTYPES[x.holds.dtype]}, aligned>", dtype or x.holds.dtype
+        source, out_dtype = f"GatheredRows<{job.x_type}, aligned>", dtype or x.holds.dtype
         out: Buffer[Any]
         if scheme and not dtype:
             out = self._codes(scheme, shape)
@@ -131,7 +127,7 @@ class QuantKernels:
             out = self.plan.allocate("gathered a", Array.row_major(shape, out_dtype))
             results = {"out": Operand.of(out)}
             step = _quantize_rows(source, scheme, FLOAT_DTYPES[out_dtype]) if scheme else f"StoreRows<{source}>"
-        self.plan.launches.append(replace(job, operands={**job.operands, **results}).gathering(step))
+        self.plan.launches.append(job.adding(**results).over_rows("quantize_rows", step))
         return out
 
     def dequantize(self, x: Buffer[Quantized], dtype: torch.dtype) -> Buffer[Array] | None:
@@ -152,7 +148,10 @@ class QuantKernels:
         out = self.plan.allocate("values", (rows.transposed() if swaps else rows).shaped(*q.shape))
         codes = Buffer(x.name, stored)
         operands = {"x": Operand.of(codes), "scales": Operand.of(codes, "scales"), "out": Operand(rows, out.address())}
-        self._apply_scales(stored.shape, operands, (q.element.name, FLOAT_DTYPES[dtype]), stored.block, _DEFAULT)
+        job = Job(
+            stored.shape, operands, span_policy(stored.shape[-1], 1, _DEFAULT), _DEFAULT, x_element=q.element.name
+        )
+        self._apply_scales(job, FLOAT_DTYPES[dtype], stored.block)
         return out
 
     def cast(self, x: Buffer[Array], dtype: torch.dtype, rule: str) -> Buffer[Array]:
@@ -190,15 +189,11 @@ class QuantKernels:
         return self.plan.allocate("codes", described_result(scheme, shape, torch.float32, self.device))
 
     def _along_rows(self, x: Buffer[Array]) -> Operand:
-        """For a kernel whose tiles have few rows, and which would use little of each line of a column-major input."""
-        if not is_column_major(x.holds) or _has_few_values(x.holds.shape):
+        """For a kernel whose tiles hold whole rows, and which would use little of each line of a column-major input."""
+        if not (job := _span_job(x, 1, _DEFAULT)).transposes:
             return Operand.of(x)
-        shape = x.holds.shape
-        out = Operand.of(self.plan.allocate("rows", Array.row_major(shape, x.holds.dtype)))
-        policy = band_policy(_TRANSPOSED_BAND, 1, _DEFAULT)
-        job = Job(shape, {"x": Operand.of(x), "out": out}, policy, _DEFAULT, transposes=True)
-        bands = ceil_div(shape[-2], _TRANSPOSED_BAND)
-        self.plan.launches.append(job.over_bands(f"EvenBands<{_TRANSPOSED_BAND}>", bands, ("Unquantized", "void")))
+        out = Operand.of(self.plan.allocate("rows", Array.row_major(x.holds.shape, x.holds.dtype)))
+        self.plan.launches.append(job.adding(out=out).over_rows("quantize_rows", f"StoreRows<{job.source}>"))
         return out
 
     def _in_bands(
@@ -246,9 +241,8 @@ class QuantKernels:
         is_served = element.has_quantize_kernels and not element.takes_zeros and _is_row_wise(scheme)
         if not (is_served and fits_kernels(shape)) or (given and given.holds.dtype != torch.float32):
             return None
-        job = Job(shape, {"x": self._along_rows(x)}, span_policy(shape[-1], scheme.block[1], config), config)
         holds = described_under(scheme, shape, x.holds.dtype, self.device, given.holds if given else None)
-        return append_outer_scaled(self.plan, job, scheme, holds, given, self.target)
+        return append_outer_scaled(self.plan, _span_job(x, scheme.block[1], config), scheme, holds, given, self.target)
 
     def _encode(
         self, x: Buffer[Array], scheme: Scheme, config: QuantizeConfig | None, scales: Buffer[Array]
@@ -268,30 +262,22 @@ class QuantKernels:
             scales, layout = self.plan.compute("scales", grid, keep, x, scales), grid.layout
         holds = replace(described_result(scheme, shape, dtype, self.device), scales=layout).interned()
         out = self.plan.allocate("codes", holds, scales=scales)
-        types = FLOAT_DTYPES[x.holds.dtype], scheme.element
-        self._apply_scales(shape, {"x": self._along_rows(x), **parts_of(out)}, types, scheme.block, config or _DEFAULT)
+        self._apply_scales(_span_job(x, 1, config or _DEFAULT).adding(**parts_of(out)), scheme.element, scheme.block)
         return out
 
-    def _apply_scales(
-        self,
-        shape: tuple[int, ...],
-        operands: Mapping[str, Operand],
-        types: tuple[str, str],
-        block: tuple[int, int],
-        config: QuantizeConfig,
-    ) -> None:
-        step = f"ApplyScales<{types[0]}, {types[1]}, aligned, {grid_type(operands['scales'].layout.dtype, block)}>"
-        job = Job(shape, operands, span_policy(shape[-1], 1, config), config)
+    def _apply_scales(self, job: Job, out_type: str, block: tuple[int, int]) -> None:
+        step = f"ApplyScales<{job.source}, {out_type}, {grid_type(job.operands['scales'].layout.dtype, block)}>"
         self.plan.launches.append(job.over_rows("elementwise", step))
 
     def _plain_rows(self, job: Job, scheme: Scheme, out_type: str) -> None:
-        source = f"PlainRows<{FLOAT_DTYPES[job.operands['x'].layout.dtype]}, aligned>"
-        if scheme.block == (1, -1) and job.row_tiles[1] > 1:
-            job, scheme = _rows_as_matrices(job), replace(scheme, block=(-1, -1))
-        if scheme.block == (-1, -1):
-            is_two_sided = ELEMENTS[scheme.element].takes_zeros
-            job = job.with_partial_amaxes(self.plan, "quantize_rows", source, self.target, is_two_sided=is_two_sided)
-        self.plan.launches.append(job.over_rows("quantize_rows", _quantize_rows(source, scheme, out_type)))
+        by_row, is_two_sided = scheme.block[0] == 1, ELEMENTS[scheme.element].takes_zeros
+        takes_two_passes = scheme.block[1] == -1 and (not by_row or job.row_tiles[1] > 1)
+        if takes_two_passes:
+            job = job.with_partial_amaxes(
+                self.plan, "quantize_rows", job.source, self.target, by_row=by_row, is_two_sided=is_two_sided
+            )
+        step = _quantize_rows(job.source, scheme, out_type, is_second_pass=takes_two_passes)
+        self.plan.launches.append(job.over_rows("quantize_rows", step))
 
 
 def fits_kernels(shape: tuple[int, ...]) -> bool:
@@ -310,18 +296,24 @@ def _is_row_wise(scheme: Scheme) -> bool:
     return scheme.block[0] == 1 and scheme.block[1] in BLOCK_SIDES
 
 
-def _row_policy(x: Buffer[Array], scheme: Scheme, config: QuantizeConfig) -> Policy | None:
-    """For blocks within a row, or of a whole matrix."""
+def _span_job(x: Buffer[Array], block_columns: int, config: QuantizeConfig) -> Job:
+    """For tiles that may split a row."""
     shape = x.holds.shape
-    if not fits_kernels(shape) or not (
-        has_row_quantizer(scheme) or (_has_quantizer(scheme) and scheme.block == (-1, -1))
-    ):
+    transposes = is_column_major(x.holds) and not _has_few_values(shape) and block_columns <= TRANSPOSING.lanes * PIECE
+    policy = TRANSPOSING if transposes else span_policy(shape[-1], block_columns, config)
+    return Job(shape, {"x": Operand.of(x)}, policy, config, transposes)
+
+
+def _row_job(x: Buffer[Array], scheme: Scheme, config: QuantizeConfig) -> Job | None:
+    """For blocks within a row, or of a whole matrix."""
+    shape, is_whole = x.holds.shape, _has_quantizer(scheme) and scheme.block == (-1, -1)
+    if not fits_kernels(shape) or not (has_row_quantizer(scheme) or is_whole):
         return None
-    spans = span_policy(shape[-1], scheme.block[1], config)
-    if scheme.block != (1, -1):
-        return spans
-    # A row too wide for registers takes two passes, as a matrix of its own.
-    return whole_row_policy(shape[-1], 1, x.holds.dtype.itemsize, config) or (spans if len(shape) == 2 else None)
+    job = _span_job(x, scheme.block[1], config)
+    if scheme.block != (1, -1) or job.transposes:
+        return job
+    # A row too wide for registers takes two passes.
+    return replace(job, policy=whole_row_policy(shape[-1], 1, x.holds.dtype.itemsize, config) or job.policy)
 
 
 def _has_few_values(shape: tuple[int, ...]) -> bool:
@@ -336,13 +328,5 @@ def _with_scale_dtype(scheme: Scheme, x: Buffer[Array]) -> Scheme:
     return scheme if scheme.scale_dtype else replace(scheme, scale_dtype=x.holds.dtype)
 
 
-def _quantize_rows(source: str, scheme: Scheme, out_type: str) -> str:
-    return f"QuantizeRows<{source}, {scheme_type(scheme)}, {scheme.block[0]}, {out_type}>"
-
-
-def _rows_as_matrices(job: Job) -> Job:
-    operands = {
-        role: Operand(replace(layout, strides=(layout.strides[0], *layout.strides)), address)
-        for role, (layout, address) in job.operands.items()
-    }
-    return replace(job, shape=(job.shape[0], 1, job.shape[1]), operands=operands)
+def _quantize_rows(source: str, scheme: Scheme, out_type: str, *, is_second_pass: bool = False) -> str:
+    return f"QuantizeRows<{source}, {scheme_type(scheme)}, {scheme.block[0]}, {out_type}{', true' * is_second_pass}>"

@@ -1,7 +1,6 @@
 """Turns an operation on described tensors into C++ source and a launch."""
 
 import ctypes
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -62,7 +61,7 @@ def is_column_major(x: Array) -> bool:
     """In whole pieces both ways, and aligned ones down the columns."""
     *others, row_stride, column_stride = x.layout.strides
     is_whole = all(each % PIECE == 0 for each in (*x.shape[-2:], *others, column_stride))
-    return row_stride == 1 and is_whole and x.layout.aligned and 0 < x.shape[-1] < 1 << 31
+    return row_stride == 1 and is_whole and x.layout.aligned and 0 < x.shape[-1] < 1 << 30
 
 
 def grid_type(dtype: torch.dtype, block: tuple[int, int]) -> str:
@@ -79,7 +78,14 @@ class Job:
     config: QuantizeConfig
     transposes: bool = False
     """Whether `x` is read as `is_column_major` allows."""
+    gathers: bool = False
     partial_count: int = 0
+    x_element: str = ""
+    """If `x` holds codes."""
+
+    @property
+    def x_type(self) -> str:
+        return self.x_element or FLOAT_DTYPES[self.operands["x"].layout.dtype]
 
     @property
     def matrices(self) -> int:
@@ -92,31 +98,45 @@ class Job:
         policy = self.policy
         return ceil_div(rows, policy.threads // policy.lanes), ceil_div(columns, policy.lanes * policy.pieces * PIECE)
 
-    def over_rows(self, header: str, step: str, **values: float) -> Launch:
-        return self._launch(header, f"RowKernel<policy, {step}>", self.row_tiles, SCRATCH_BYTES, values)
+    @property
+    def source(self) -> str:
+        """What reads `x` as it is."""
+        return f"TransposedRows<{self.x_type}>" if self.transposes else f"PlainRows<{self.x_type}, aligned>"
 
     @property
-    def gathering_bytes(self) -> int:
-        """Of the shared memory that `gathering` takes."""
+    def staging_bytes(self) -> int:
+        """The shared memory of a kernel whose source is one of include/ck_bquant/quant/staged_rows.hpp."""
         values = self.policy.threads * self.policy.pieces * PIECE
         return SCRATCH_BYTES + values * self.operands["x"].layout.dtype.itemsize
 
-    def gathering(self, step: str) -> Launch:
-        kernel = f"GatherKernel<policy, {FLOAT_DTYPES[self.operands['x'].layout.dtype]}, {step}>"
-        return self._launch("gather", kernel, self.row_tiles, self.gathering_bytes, {})
+    def adding(self, **operands: Operand) -> "Job":
+        return replace(self, operands={**self.operands, **operands})
 
-    def with_partial_amaxes(self, plan: Plan, header: str, source: str, target: Target, *, is_two_sided: bool) -> "Job":
+    def over_rows(self, header: str, step: str, **values: float) -> Launch:
+        return self._in_row_tiles(header, f"RowKernel<policy, {step}>", values)
+
+    def with_partial_amaxes(
+        self, plan: Plan, header: str, source: str, target: Target, *, by_row: bool = False, is_two_sided: bool = False
+    ) -> "Job":
         """Appends a first pass that leaves partial maxima. They need no atomics, and so no launch that clears them."""
-        most = target.multiprocessors * _PARTIALS_PER_MULTIPROCESSOR
-        count = min(math.prod(self.row_tiles), ceil_div(most, self.matrices))
-        partials = plan.allocate("maxima", Array.row_major((self.matrices, 1 + is_two_sided, count), torch.float32))
-        job = replace(self, operands={"partials": Operand.of(partials), **self.operands}, partial_count=count)
-        kernel = f"PartialAmaxKernel<policy, {source}, {str(is_two_sided).lower()}>"
-        plan.launches.append(job.for_each_matrix(header, kernel, count))
+        (down, across), most = self.row_tiles, target.multiprocessors * _PARTIALS_PER_MULTIPROCESSOR
+        parts, tiles = (self.matrices * down, across) if by_row else (self.matrices, down * across)
+        count = min(tiles, ceil_div(most, parts))
+        maxima = Array.row_major((self.matrices, 2 * (self.shape[-2] if by_row else 1), count), torch.float32)
+        job = replace(self, partial_count=count).adding(partials=Operand.of(plan.allocate("maxima", maxima)))
+        kernel = f"PartialAmaxKernel<policy, {source}, {str(by_row).lower()}, {str(is_two_sided).lower()}>"
+        plan.launches.append(job.in_blocks(header, kernel, parts * count))
         return job
 
-    def for_each_matrix(self, header: str, kernel: str, blocks: int) -> Launch:
-        return replace(self._launch(header, kernel, self.row_tiles, SCRATCH_BYTES, {}), blocks=self.matrices * blocks)
+    def in_blocks(self, header: str, kernel: str, blocks: int) -> Launch:
+        return replace(self._in_row_tiles(header, kernel, {}), blocks=blocks)
+
+    def _in_row_tiles(self, header: str, kernel: str, values: Mapping[str, float]) -> Launch:
+        if self.transposes or self.gathers:
+            return self._launch(
+                header, f"Staging<policy, {self.x_type}, {kernel}>", self.row_tiles, self.staging_bytes, values
+            )
+        return self._launch(header, kernel, self.row_tiles, SCRATCH_BYTES, values)
 
     def over_bands(self, bands_type: str, bands: int, schemes: Iterable[str], **values: float) -> Launch:
         dtype = self.operands["x"].layout.dtype

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from ck_bquant.formats import FLOAT_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized, Strided
 from ck_bquant.gpu.cxx_types import scheme_type
 from ck_bquant.gpu.quant.launches import Job, Operand, parts_of
@@ -19,20 +18,20 @@ def append_outer_scaled(
     plan: Plan, job: Job, scheme: Scheme, holds: Quantized, given: Buffer[Array] | None, target: Target
 ) -> Buffer[Quantized]:
     """`job` has only its input."""
-    x_type, outer = FLOAT_DTYPES[job.operands["x"].layout.dtype], given
+    outer = given
     if outer is None:
-        source = f"FiniteBlocks<{x_type}, aligned, {scheme.block[1]}>"
-        first = job.with_partial_amaxes(plan, _HEADER, source, target, is_two_sided=False)
+        source = f"FiniteBlocks<{job.source}, {scheme.block[1]}>"
+        first = job.with_partial_amaxes(plan, _HEADER, source, target)
         outer = plan.allocate("outer scales", Array.row_major((job.matrices, 1, 1), torch.float32))
-        second = replace(first, operands={"out": Operand.of(outer), **first.operands})
-        plan.launches.append(second.for_each_matrix(_HEADER, f"OuterScaleKernel<policy, {scheme_type(scheme)}>", 1))
+        kernel = f"OuterScaleKernel<policy, {scheme_type(scheme)}>"
+        plan.launches.append(first.adding(out=Operand.of(outer)).in_blocks(_HEADER, kernel, job.matrices))
     out = plan.allocate("codes", holds)
     spread = {
         "partials": Operand(_spread(outer.holds), outer.address()),
         "outer_scales": Operand(_spread(holds.parts["outer_scales"]), out.address("outer_scales")),
     }
-    step = f"QuantizeUnderOuterScale<{x_type}, aligned, {scheme_type(scheme)}>"
-    plan.launches.append(replace(job, operands={**job.operands, **parts_of(out), **spread}).over_rows(_HEADER, step))
+    step = f"QuantizeUnderOuterScale<{job.source}, {scheme_type(scheme)}>"
+    plan.launches.append(job.adding(**parts_of(out) | spread).over_rows(_HEADER, step))
     return out
 
 

@@ -30,6 +30,10 @@ class Policy:
         return f"t{self.threads}_l{self.lanes}_p{self.pieces}"
 
 
+TRANSPOSING = Policy(threads=512, lanes=8, pieces=4)
+"""For TransposedRows. A tile of 64 rows reads whole lines of each column."""
+
+
 def span_policy(columns: int, block_columns: int, config: QuantizeConfig) -> Policy:
     """For tiles that may split a row between blocks of scales. Narrow rows share a tile."""
     threads, pieces = config.threads or _ROW_THREADS, config.pieces or _ROW_PIECES

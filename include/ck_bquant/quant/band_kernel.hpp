@@ -128,22 +128,6 @@ class RowWriter {
   QuantizedWindow<S, 1, typename S::Element, aligned> out;
 };
 
-// As a row-wise scheme, it asks for a row-major copy.
-struct Unquantized {};
-
-template <class X, bool aligned>
-class RowWriter<X, aligned, Unquantized> {
- public:
-  CK_DEVICE RowWriter(const QuantArgs& args, const Share<aligned>& share, const auto&)
-      : share(share), out(args.out, share.origin) {}
-
-  CK_DEVICE void write(int row, const Piece<X>& piece) const { out.store(share.place(row), piece); }
-
- private:
-  Share<aligned> share;
-  Window<X, aligned> out;
-};
-
 struct NoWriter {
   CK_DEVICE explicit NoWriter(const auto&...) {}
   CK_DEVICE void write(int, const auto&) const {}
@@ -191,10 +175,10 @@ struct BandKernel {
     if constexpr (transposes) {
       static_assert(aligned && policy.pieces == piece_size);
       const auto [matrix, row, column] = share.origin;
-      const Window<X, true> x({from.data, from.matrix_stride, from.column_stride, 1}, {matrix, int(column), row});
+      const Window<X, true> x(transposed(from), {matrix, int(column), row});
       CK_UNROLL
       for (int j = 0; j < piece_size; ++j) pieces[j] = x.load({j, 0, share.place(0).count});
-      return transposed(pieces);
+      return rows_of(pieces);
     } else {
       const Window<X, aligned> x(from, share.origin);
       CK_UNROLL
@@ -203,7 +187,7 @@ struct BandKernel {
     }
   }
 
-  CK_DEVICE static auto transposed(const Vector<Piece<X>, piece_size>& columns) {
+  CK_DEVICE static auto rows_of(const Vector<Piece<X>, piece_size>& columns) {
     constexpr int per_word = sizeof(u32) / sizeof(X);
     Vector<Piece<X>, piece_size> rows;
     CK_UNROLL

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "ck_bquant/numeric/cast.hpp"
-#include "ck_bquant/quant/row_tile.hpp"
+#include "ck_bquant/quant/row_sources.hpp"
+#include "ck_bquant/quant/staged_rows.hpp"
 
 namespace ck_bquant::quant {
 
@@ -37,18 +38,20 @@ struct Copy {
 };
 
 // Encodes if Out is an element, and decodes if X is.
-template <class X, class Out, bool aligned, class Grid>
+template <class Source, class Out, class Grid>
 struct ApplyScales {
+  using X = typename Source::X;
+
   template <Policy policy>
   CK_DEVICE static void run(const QuantArgs& args, const RowTile<policy>& tile) {
-    const auto pieces = tile.template load<X, aligned>(args.x);
+    const auto pieces = Source(args, tile).load(args, tile);
     Vector<Values, policy.pieces> scales;
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) scales[i] = Grid::load(args.scales, tile.origin, tile.place(i));
     Vector<Piece<Out>, policy.pieces> results;
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) results[i] = apply(widen_words<X, piece_size>(pieces[i]), scales[i]);
-    tile.template store<Out, aligned>(args.out, results);
+    tile.template store<Out, Source::aligned>(args.out, results);
   }
 
  private:

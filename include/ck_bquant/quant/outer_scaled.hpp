@@ -6,13 +6,14 @@
 namespace ck_bquant::quant {
 
 // For PartialAmaxKernel: blocks that are not finite read as zeros.
-template <class X, bool aligned, int block_size>
-struct FiniteBlocks : PlainRows<X, aligned> {
-  using PlainRows<X, aligned>::PlainRows;
+template <class Source, int block_size>
+struct FiniteBlocks : Source {
+  using X = typename Source::X;
+  using Source::Source;
 
   template <Policy policy>
-  CK_DEVICE auto load(const QuantArgs&, const RowTile<policy>& tile) const {
-    auto pieces = tile.load(this->x);
+  CK_DEVICE auto load(const QuantArgs& args, const RowTile<policy>& tile) const {
+    auto pieces = Source::load(args, tile);
     CK_UNROLL
     for (auto& piece : pieces.values) {
       const float amax = reduce_lanes<block_size / piece_size>(amax_of<X>(piece), LargerMagnitude{});
@@ -27,24 +28,25 @@ template <Policy policy, class S>
 struct OuterScaleKernel : RowKernel<policy, void> {
   CK_DEVICE static void run(const QuantArgs& args) {
     follow_previous_kernel();
-    const float amax = amax_of_partials<policy, Side::both>(args, arch::block_index());
+    const float amax = PartialAmaxes<policy, false>::largest(args, {arch::block_index(), 0, 0}, Side::both);
     if (arch::thread_index() == 0) *args.out.row_at<float>(arch::block_index(), 0) = ScaleChoice<S>::outer_scale(amax);
   }
 };
 
 // `partials` has each row's outer scale, which is copied to `outer_scales`. Rows that share one have a stride of 0.
-template <class X, bool aligned, class S>
+template <class Source, class S>
 class QuantizeUnderOuterScale {
+  using X = typename Source::X;
   using Element = typename S::Element;
 
  public:
   template <Policy policy>
   CK_DEVICE QuantizeUnderOuterScale(const QuantArgs& args, const RowTile<policy>& tile)
-      : x(args.x, tile.origin), out(args.out, args.scales, args.zeros, tile.origin) {}
+      : source(args, tile), out(args.out, args.scales, args.zeros, tile.origin) {}
 
   template <Policy policy>
   CK_DEVICE void run(const QuantArgs& args, const RowTile<policy>& tile) const {
-    const auto pieces = tile.load(x);
+    const auto pieces = source.load(args, tile);
     const auto [matrix, row, column] = tile.origin;
     const float outer = *args.partials.row_at<float>(matrix, min(row, args.rows - 1));
     if (column == 0 && row < (args.outer_scales.row_stride ? args.rows : 1))
@@ -72,8 +74,8 @@ class QuantizeUnderOuterScale {
     return {encode_words<Element>(values), scale};
   }
 
-  Window<X, aligned> x;
-  QuantizedWindow<S, 1, Element, aligned> out;
+  Source source;
+  QuantizedWindow<S, 1, Element, Source::aligned> out;
 };
 
 }  // namespace ck_bquant::quant

@@ -16,6 +16,10 @@ struct Stack {
   }
 };
 
+CK_DEVICE Stack transposed(const Stack& stack) {
+  return {stack.data, stack.matrix_stride, stack.column_stride, stack.row_stride};
+}
+
 // Each kernel uses some of the operands. Those that are written have a column stride of 1.
 struct QuantArgs {
   Stack x, residual, weight, offsets, partials, sum, out, scales, band_out, band_scales;

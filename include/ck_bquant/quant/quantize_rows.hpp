@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ck_bquant/quant/row_sources.hpp"
+#include "ck_bquant/quant/staged_rows.hpp"
 
 namespace ck_bquant::quant {
 
@@ -26,40 +27,56 @@ CK_DEVICE auto quantize_pieces(const Vector<Piece<X>, count>& pieces, Measure me
   return results;
 }
 
-// The first pass over a matrix with one scale. Each of its `partial_count` blocks takes every so-manyth tile.
-template <Policy policy, class Source, bool is_two_sided>
-struct PartialAmaxKernel : RowKernel<policy, void> {
-  using X = typename Source::X;
+// The largest magnitudes that a first pass leaves, for blocks that no tile holds whole: rows, or else matrices.
+template <Policy policy, bool by_row>
+struct PartialAmaxes {
+  static constexpr int sharers = by_row ? policy.lanes : policy.threads;  // the threads of a tile on one block
 
-  CK_DEVICE static void run(const QuantArgs& args) {
-    const int matrix = arch::block_index() / args.partial_count, partial = arch::block_index() % args.partial_count;
-    const u32 tiles = args.tiles_down.value * args.tiles_across.value;
-    follow_previous_kernel();
-    float amaxes[1 + is_two_sided] = {};
-    for (u32 i = partial; i < tiles; i += args.partial_count) {
-      // Against the second pass's direction, so that it starts on what L2 still holds.
-      const RowTile<policy> tile(args, matrix * tiles + (args.reversed ? i : tiles - 1 - i));
-      const auto pieces = Source(args, tile).load(args, tile);
-      amaxes[0] = LargerMagnitude{}(amaxes[0], amax_of_pieces<X, is_two_sided ? Side::below : Side::both>(pieces));
-      if constexpr (is_two_sided) amaxes[1] = LargerMagnitude{}(amaxes[1], amax_of_pieces<X, Side::above>(pieces));
-    }
-    CK_UNROLL
-    for (int i = 0; i <= is_two_sided; ++i) {
-      const float amax = reduce_threads<policy.threads>(amaxes[i], LargerMagnitude{}, Scratch::shared().amax[i]);
-      if (arch::thread_index() == 0) args.partials.row_at<float>(matrix, i)[partial] = amax;
-    }
+  CK_DEVICE static int place() { return u32(arch::thread_index()) % sharers; }
+  CK_DEVICE static float* of(const QuantArgs& args, const Origin& origin, int side_index) {
+    return args.partials.row_at<float>(origin.matrix, 2 * (by_row ? min(origin.row, args.rows - 1) : 0) + side_index);
+  }
+
+  // All threads of the block call these together.
+  CK_DEVICE static float reduced(float amax, int side_index) {
+    return reduce_threads<sharers>(amax, LargerMagnitude{}, Scratch::shared().amax[side_index]);
+  }
+  CK_DEVICE static float largest(const QuantArgs& args, const Origin& origin, Side side) {
+    const float* partials = of(args, origin, index_of(side));
+    float amax = 0;
+    for (int i = place(); i < args.partial_count; i += sharers) amax = LargerMagnitude{}(amax, partials[i]);
+    return reduced(amax, index_of(side));
   }
 };
 
-// All threads of the block call this together.
-template <Policy policy, Side side>
-CK_DEVICE float amax_of_partials(const QuantArgs& args, int matrix) {
-  const float* partials = args.partials.row_at<float>(matrix, index_of(side));
-  float amax = 0;
-  for (int i = arch::thread_index(); i < args.partial_count; i += policy.threads)
-    amax = LargerMagnitude{}(amax, partials[i]);
-  return reduce_threads<policy.threads>(amax, LargerMagnitude{}, Scratch::shared().amax[index_of(side)]);
-}
+// That first pass. A matrix, or a row of tiles, has `partial_count` blocks, and each takes every so-manyth tile.
+template <Policy policy, class Source, bool by_row, bool is_two_sided>
+struct PartialAmaxKernel : RowKernel<policy, void> {
+  using X = typename Source::X;
+  using Partials = PartialAmaxes<policy, by_row>;
+  static constexpr Side first_side = is_two_sided ? Side::below : Side::both;
+
+  CK_DEVICE static void run(const QuantArgs& args) {
+    // Against the second pass's direction, so that it starts on what L2 still holds.
+    const u32 block = args.reversed ? arch::block_index() : arch::block_count() - 1 - arch::block_index();
+    const u32 tiles = (by_row ? 1 : args.tiles_down.value) * args.tiles_across.value;
+    const u32 first_tile = block / args.partial_count * tiles, partial = block % args.partial_count;
+    follow_previous_kernel();
+    float amaxes[1 + is_two_sided] = {};
+    for (u32 i = partial; i < tiles; i += args.partial_count) {
+      const RowTile<policy> tile(args, first_tile + (args.reversed ? i : tiles - 1 - i));
+      const auto pieces = Source(args, tile).load(args, tile);
+      amaxes[0] = LargerMagnitude{}(amaxes[0], amax_of_pieces<X, first_side>(pieces));
+      if constexpr (is_two_sided) amaxes[1] = LargerMagnitude{}(amaxes[1], amax_of_pieces<X, Side::above>(pieces));
+    }
+    const Origin origin = RowTile<policy>(args, first_tile).origin;
+    CK_UNROLL
+    for (int i = 0; i <= is_two_sided; ++i) {
+      const float amax = Partials::reduced(amaxes[i], i);
+      if (Partials::place() == 0 && origin.row < args.rows) Partials::of(args, origin, i)[partial] = amax;
+    }
+  }
+};
 
 // Stores a lane's quantized pieces. An `Out` other than the element gets the values that the codes stand for.
 template <class S, int block_rows, class Out, bool aligned>
@@ -89,7 +106,7 @@ class QuantizedWindow {
 };
 
 // `block_rows` is 1 or whole_axis.
-template <class Source, class S, int block_rows, class Out>
+template <class Source, class S, int block_rows, class Out, bool is_second_pass = false>
 class QuantizeRows {
   using X = typename Source::X;
 
@@ -111,12 +128,9 @@ class QuantizeRows {
  private:
   template <Side side, Policy policy, class Pieces>
   CK_DEVICE static float shared_amax(const QuantArgs& args, const RowTile<policy>& tile, const Pieces& pieces) {
-    if constexpr (block_rows == 1) {
-      float* scratch = Scratch::shared().amax[index_of(side)];
-      return reduce_threads<policy.lanes>(amax_of_pieces<X, side>(pieces), LargerMagnitude{}, scratch);
-    } else {
-      return amax_of_partials<policy, side>(args, tile.origin.matrix);
-    }
+    using Partials = PartialAmaxes<policy, block_rows == 1>;
+    if constexpr (is_second_pass) return Partials::largest(args, tile.origin, side);
+    return Partials::reduced(amax_of_pieces<X, side>(pieces), index_of(side));
   }
 
   Source source;

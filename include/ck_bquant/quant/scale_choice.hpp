@@ -44,7 +44,8 @@ class ScaleChoice {
 
   // For a matrix whose largest finite block has this magnitude.
   static CK_DEVICE float outer_scale(float amax) {
-    return amax == 0 ? 1 : float(max<double>(amax / (double(largest_of<Element>()) * largest_scale()), 0x1p-126));
+    const double ideal = amax == 0 ? 1 : amax / (double(largest_of<Element>()) * largest_scale());
+    return 1 / float(1 / max(ideal, 0x1p-126));  // a checkpoint may store the reciprocal
   }
 
   // The nearest one, for a finite block. `outer` may be any number.

@@ -1,0 +1,112 @@
+// Sources of rows whose values lie scattered. They pass through shared memory, as each scattered read of global memory
+// would take the time of a cache line.
+#pragma once
+
+#include "ck_bquant/quant/row_tile.hpp"
+
+namespace ck_bquant::quant {
+
+// Gives a kernel the room for one tile of X that these sources need.
+template <Policy policy, class X, class Kernel>
+struct Staging : Kernel {
+  static constexpr int shared_bytes = sizeof(Scratch) + policy.threads * policy.pieces * sizeof(Piece<X>);
+};
+
+template <class X>
+CK_DEVICE Piece<X>* staged_tile() {
+  return reinterpret_cast<Piece<X>*>(arch::shared_memory() + sizeof(Scratch));
+}
+
+template <class X>
+using ValueBits = conditional<sizeof(X) == 2, u16, u32>;
+
+// For act-order: column k is column `weight[k]` of x. A tile holds whole rows.
+template <class Value, bool is_aligned>
+struct GatheredRows {
+  using X = Value;
+  static constexpr bool aligned = is_aligned;
+
+  Window<X, aligned> x;
+  Window<u32, aligned> order;
+
+  template <Policy policy>
+  CK_DEVICE GatheredRows(const QuantArgs& args, const RowTile<policy>& tile)
+      : x(args.x, tile.origin), order(args.weight, tile.origin) {
+    tile.prefetch_once(order);
+  }
+
+  template <Policy policy>
+  CK_DEVICE auto load(const QuantArgs& args, const RowTile<policy>& tile) const {
+    const u32 thread = arch::thread_index();
+    auto* row = staged_tile<X>() + thread / policy.lanes * policy.lanes * policy.pieces;
+    auto pieces = tile.load(x);
+    const auto columns = tile.load(order);
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) row[i * policy.lanes + thread % policy.lanes] = pieces[i];
+    arch::sync_block();
+
+    using Bits = ValueBits<X>;
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) {
+      Vector<Bits, piece_size> values{};
+      CK_UNROLL
+      for (int j = 0; j < piece_size; ++j) {
+        // The bound keeps an order that has been overwritten within the row.
+        const Bits* value = reinterpret_cast<const Bits*>(row) + min(columns[i][j], u32(args.columns) - 1);
+        if ((aligned ? 0 : j) < tile.place(i).count) values[j] = *value;
+      }
+      pieces[i] = bit_cast<Piece<X>>(values);
+    }
+    return pieces;
+  }
+};
+
+// For a column-major x, in whole and aligned pieces both ways.
+template <class Value>
+struct TransposedRows {
+  using X = Value;
+  static constexpr bool aligned = true;
+
+  template <Policy policy>
+  CK_DEVICE TransposedRows(const QuantArgs&, const RowTile<policy>&) {}
+
+  template <Policy policy>
+  CK_DEVICE auto load(const QuantArgs& args, const RowTile<policy>& tile) const {
+    constexpr u32 runs = policy.threads / policy.lanes / piece_size;  // the pieces of one of the tile's columns
+    constexpr u32 columns_at_a_time = policy.threads / runs;
+    static_assert(runs == policy.lanes && columns_at_a_time == policy.lanes * piece_size);
+    const u32 thread = arch::thread_index(), row = thread / policy.lanes, lane = thread % policy.lanes;
+    // Each lane of a row finds its values in another bank.
+    const auto staged = [](u32 column, u32 run) {
+      return staged_tile<X>() + column * runs + (run ^ column / piece_size % runs);
+    };
+
+    const u32 own_column = thread / runs, own_run = thread % runs;
+    const int first_row = tile.origin.row - row + own_run * piece_size;
+    const int first_column = int(tile.origin.column) - lane * piece_size + own_column;
+    const Window<X, true> x(transposed(args.x), {tile.origin.matrix, first_column, first_row});
+    Vector<Piece<X>, policy.pieces> pieces;
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) {
+      const int further = i * columns_at_a_time;
+      pieces[i] = x.load({further, 0, first_row < args.rows && first_column + further < args.columns ? piece_size : 0});
+    }
+    arch::sync_block();  // a kernel may take several tiles
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) *staged(own_column + i * columns_at_a_time, own_run) = pieces[i];
+    arch::sync_block();
+
+    CK_UNROLL
+    for (int i = 0; i < policy.pieces; ++i) {
+      Vector<ValueBits<X>, piece_size> values;
+      const auto* first = reinterpret_cast<const ValueBits<X>*>(staged(lane * piece_size, row / piece_size));
+      CK_UNROLL
+      for (int j = 0; j < piece_size; ++j)
+        values[j] = first[(i * columns_at_a_time + j) * runs * piece_size + row % piece_size];
+      pieces[i] = bit_cast<Piece<X>>(values);
+    }
+    return pieces;
+  }
+};
+
+}  // namespace ck_bquant::quant
