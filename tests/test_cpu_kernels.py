@@ -180,6 +180,28 @@ def test_a_row_has_the_same_bits_in_any_batch(config):
         assert torch.equal(ck.gemm(a[-m:], b, out_dtype=torch.float32, config=config), whole[-m:])
 
 
+@pytest.mark.parametrize(("element", "with_zeros"), FORMATS)
+def test_a_transposed_weight_with_a_bf16_result(config, element, with_zeros):
+    """As for the input's gradient."""
+    for width, (k, n) in zip((16, 48, 128, 400), ((301, 139), (64, 192), (130, 700), (257, 400)), strict=True):
+        weight, a = Weight.random(element, k, n, (1, width), with_zeros), torch.randn(40, k).bfloat16()
+        b = weight.stored("shuffled_transposed")
+        check(a, weight, b.with_fields(data=before_guard_page(b.data)), config, out_dtype=torch.bfloat16)
+        whole = ck.gemm(a, b, config=config)
+        assert torch.equal(ck.gemm(a, weight.stored("n_packed_by_row"), config=config), whole)
+        for m in (1, 5, 16):
+            assert torch.equal(ck.gemm(a[-m:], b, config=config), whole[-m:])
+
+
+@pytest.mark.parametrize("element", ["int4", "e4m3"])
+@pytest.mark.parametrize("exponent", [-110, 115])
+def test_extreme_scales_of_a_transposed_weight(config, element, exponent):
+    weight = Weight.random(element, 140, 128, (1, 64))
+    weight.scales *= 2.0**exponent
+    a = (torch.randn(5, 140) * 2.0**-exponent).bfloat16()
+    check(a, weight, weight.stored("shuffled_transposed"), config, out_dtype=torch.bfloat16)
+
+
 def test_every_tail_of_k(config):
     for k, element, block in itertools.product(range(121, 138), ("int4", "int8"), ((32, 1), (1, 32))):
         weight = Weight.random(element, k, 9, block)

@@ -14,6 +14,7 @@ from ck_bquant.plan.problem import Problem
 
 _MIN_TASK_ROWS, _MAX_TASK_ROWS = 32, 256
 _MAX_TASK_PANELS = 8
+_WIDEST_VECTOR = 16
 _TASKS_PER_THREAD = 8
 """Enough that the last task, which one thread finishes alone, is a small share."""
 _CHUNK_VALUES = 1 << 21
@@ -61,7 +62,10 @@ def tiling_of(problem: Problem, config: str | None, threads: int) -> Tiling:
         extent if size == -1 else min(size, extent) for size, extent in zip(b.block, (k, n), strict=True)
     )
     folds_scales = block_k < k and block_k % SEGMENT_K != 0
-    asked, fits_bf16 = CpuConfig.parse(config), problem.a_data.dtype == torch.bfloat16 and not folds_scales
+    # bf16 products can take a scale for each row of a vector, but round the weights, as only a bf16 result may be.
+    has_row_scales = block_k == 1 and (block_n % _WIDEST_VECTOR == 0 or block_n == n)
+    may_pair = not folds_scales or (has_row_scales and problem.out.dtype == torch.bfloat16)
+    asked, fits_bf16 = CpuConfig.parse(config), problem.a_data.dtype == torch.bfloat16 and may_pair
     instruction_set = _instruction_set(asked.instruction_set, fits_bf16)
     layout = _layout(b)
     if asked.threads:
@@ -123,9 +127,10 @@ def _task_shape(problem: Problem, layout: str, threads: int) -> tuple[int, int]:
     rows = ceil_div(problem.m, row_tasks)
     if layout == "panels" or (layout != "transposed_panels" and problem.b.data.strides[0] == 1):
         return rows, 1
-    # These codes run along N, so a wider task uses more of each cache line and page that it touches.
+    # These codes run along N, so a wider task uses more of each cache line and page that it touches. Its panels
+    # prefetch in pairs.
     spare_panels = row_tasks * problem.n // (PANEL_N * threads * _TASKS_PER_THREAD // 2)
-    return rows, max(min(spare_panels, _MAX_TASK_PANELS, 2 * _MAX_TASK_ROWS // rows), 1)
+    return rows, max(min(spare_panels, _MAX_TASK_PANELS, 2 * _MAX_TASK_ROWS // rows) // 2 * 2, 1)
 
 
 def _row_tasks_wanted(n: int, threads: int) -> int:

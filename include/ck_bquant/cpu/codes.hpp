@@ -15,6 +15,12 @@ struct Codes {
   i64 upcoming = 0;
 };
 
+// Where a tile of transposed panels is stored: for each panel_n of its rows, as [word along N][row].
+struct StoredTile {
+  const u8* parts[tile_k / panel_n];
+  i64 upcoming;  // the distance to the next tile along K
+};
+
 template <class Isa>
 class CodeLoader {
   using Words = typename Isa::Words;
@@ -30,8 +36,9 @@ class CodeLoader {
       case CodeLayout::panels:
         return {codes_.data + panel_offset(k, n, problem_.k), tile_bytes() * panel_n};
       case CodeLayout::transposed_panels:
-        from_rows(untangle_panels(k, n, rows, columns));
-        break;
+        per_byte_ == 2 ? transpose_panels<8>(k, n, rows, columns) : transpose_panels<4>(k, n, rows, columns);
+        // Two neighbouring tiles each fetch one of the parts of the two that follow them along K.
+        return {words_, distance_to(panel_offset(n & -(2 * panel_n), k + tile_k + (n & panel_n), problem_.n))};
       case CodeLayout::packed_along_n:
         from_rows(lines({codes_.data + k * codes_.row_stride + n / 2 * codes_.column_stride, codes_.row_stride},
                         codes_.column_stride, {rows, ceil_div(columns, 2)}, {tile_k, panel_n / 2}));
@@ -43,6 +50,13 @@ class CodeLoader {
         break;
     }
     return {words_};
+  }
+
+  // For transposed panels. A part past the end of K is never read.
+  StoredTile stored_tile(i64 k, i64 n) const {
+    const i64 second = k + panel_n < problem_.k ? k + panel_n : k;
+    return {{codes_.data + panel_offset(n, k, problem_.n), codes_.data + panel_offset(n, second, problem_.n)},
+            panel_offset(0, tile_k, problem_.n)};
   }
 
  private:
@@ -62,7 +76,11 @@ class CodeLoader {
   // A tile takes a little from each of 64 columns, which is slow to fetch. So the next panel is fetched ahead in
   // address order, a tile's worth at a time.
   i64 distance_to_next_panel(i64 k, i64 n) const {
-    const i64 offset = (n + panel_n) * codes_.column_stride + k / tile_k * tile_bytes() * panel_n;
+    return distance_to((n + panel_n) * codes_.column_stride + k / tile_k * tile_bytes() * panel_n);
+  }
+
+  // From the tile here to that offset in the codes.
+  i64 distance_to(i64 offset) const {
     return bit_cast<std::intptr_t>(codes_.data) - bit_cast<std::intptr_t>(&words_[0]) + offset;
   }
 
@@ -88,22 +106,54 @@ class CodeLoader {
     return {padded_, wanted.bytes};
   }
 
-  Lines untangle_panels(i64 k, i64 n, int rows, int columns) {
-    const int row_bytes = panel_n / per_byte_, words = ceil_div(columns, 4 * per_byte_);
-    if (rows < tile_k || columns < panel_n) std::memset(padded_, 0, tile_k * row_bytes);
+  // A square of per_word x per_word codes takes as many neighbouring words, both where it is stored and in the tile.
+  // A vector holds `count` of them: there from neighbouring rows, and here from neighbouring columns.
+  template <int per_word>
+  void transpose_panels(i64 k, i64 n, int rows, int columns) {
+    constexpr int lanes = max(Isa::lanes, per_word), count = lanes / per_word;
+    using Squares = typename Vectors<lanes>::Words;
+    const int words = ceil_div(columns, per_word);
+    if (rows < tile_k || columns < panel_n) std::memset(words_, 0, tile_bytes() * panel_n);
     for (int first_row = 0; first_row < rows; first_row += panel_n) {
       const u8* source = codes_.data + panel_offset(n, k + first_row, problem_.n);
-      for (int word = 0; word < words; ++word) {
-        u8* copy = padded_ + first_row * row_bytes + word * 4;
-        // The tile to the right of this one follows it in memory.
-        for (int byte = 0; byte < panel_n * 4; byte += 64) prefetch(source, (words + word) * panel_n * 4 + byte);
-        CK_CPU_UNROLL
-        for (int row = 0; row < panel_n; ++row) {
-          store(copy + row * row_bytes, load<u32>(source + (word * panel_n + row) * 4));
+      for (int word = 0; word < words; word += count) {
+        for (int row = 0; row < panel_n; row += lanes) {
+          Squares squares[count];
+          CK_CPU_UNROLL
+          for (int i = 0; i < count; ++i) {
+            // Columns past the end are never stored, so they repeat the last.
+            const i64 offset = (min(word + i, words - 1) * panel_n + row) * 4;
+            std::memcpy(&squares[i], source + offset, sizeof(Squares));
+            transpose_codes<per_word>(squares[i]);
+          }
+          if constexpr (count > 1) transpose_lanes<per_word>(squares);
+          CK_CPU_UNROLL
+          for (int i = 0; i < count; ++i) {
+            u8* target = words_ + (((first_row + row) / per_word + i) * panel_n + word * per_word) * 4;
+            std::memcpy(target, &squares[i], sizeof(Squares));
+          }
         }
       }
     }
-    return {padded_, row_bytes};
+  }
+
+  // Words that are `distance` apart trade the codes that are as far apart, and then those twice as far.
+  template <int per_word, int distance = 1, class Squares>
+  static CK_CPU_INLINE void transpose_codes(Squares& words) {
+    if constexpr (per_word == 4 && Isa::lanes > 4) {
+      const auto bytes = typename Isa::Bytes(words);
+      words = Squares(shuffle(bytes, bytes, [](int at) { return at / 16 * 16 + at % 4 * 4 + at / 4 % 4; }));
+    } else {
+      constexpr int shift = 32 / per_word * distance;
+      constexpr u32 low_codes = 0xffffffff / ((1u << shift) + 1);
+      [&]<int... lane>(std::integer_sequence<int, lane...>) __attribute__((always_inline)) {
+        const Squares others{words[lane ^ distance]...};
+        constexpr Squares from_below{(lane & distance ? low_codes : 0)...};
+        constexpr Squares from_above{(lane & distance ? 0 : ~low_codes)...};
+        words = (words & ~(from_below | from_above)) | (others >> shift & from_below) | (others << shift & from_above);
+      }(std::make_integer_sequence<int, sizeof(Squares) / 4>{});
+      if constexpr (2 * distance < per_word) transpose_codes<per_word, 2 * distance>(words);
+    }
   }
 
   void from_bytes(const u8* first, int rows, int columns) {
@@ -121,10 +171,9 @@ class CodeLoader {
 
   bool swaps_nibbles() const { return problem_.b.packing.high_nibble_first; }
 
-  // Each line holds one row's codes.
+  // Each line holds one row's codes, two to a byte.
   void from_rows(Lines rows) {
-    if (per_byte_ == 1) return interleave(rows);
-    const bool high_first = swaps_nibbles() && problem_.b.layout == CodeLayout::packed_along_n;
+    const bool high_first = swaps_nibbles();
     const auto one_code_to_a_byte = [high_first](const u8* packed) {
       const auto halves = convert_lanes<typename Isa::Halves>(load<typename Isa::ByteForEachHalf>(packed));
       return (high_first ? halves >> 4 | halves << 8 : halves | halves << 4) & 0x0f0f;
@@ -159,25 +208,34 @@ class CodeLoader {
   }
 
   static CK_CPU_INLINE void transpose_square(Lines source, u8* target) {
-    constexpr int lanes = Isa::lanes;
-    constexpr auto zip_lower = [](int lane) { return lane / 2 + lane % 2 * lanes; };
-    constexpr auto zip_upper = [](int lane) { return lane / 2 + lane % 2 * lanes + lanes / 2; };
-    Words square[lanes], zipped[lanes];
+    Words square[Isa::lanes];
     CK_CPU_UNROLL
-    for (int i = 0; i < lanes; ++i) square[i] = load<Words>(source[i]);
-    // Each round rotates the bits of (vector, lane) by one.
+    for (int i = 0; i < Isa::lanes; ++i) square[i] = load<Words>(source[i]);
+    transpose_lanes<1>(square);
     CK_CPU_UNROLL
-    for (int round = 0; round < __builtin_ctz(lanes); ++round) {
+    for (int i = 0; i < Isa::lanes; ++i) store(target + i * panel_n * 4, square[i]);
+  }
+
+  // The entries of the square are `together` lanes wide.
+  template <int together>
+  static CK_CPU_INLINE void transpose_lanes(Words (&square)[Isa::lanes / together]) {
+    constexpr int lanes = Isa::lanes, count = lanes / together;
+    constexpr auto zip_lower = [](int lane) {
+      return lane / together / 2 * together + lane % together + lane / together % 2 * lanes;
+    };
+    constexpr auto zip_upper = [](int lane) { return decltype(zip_lower){}(lane) + lanes / 2; };
+    Words zipped[count];
+    // Each round rotates the bits of (vector, entry) by one.
+    CK_CPU_UNROLL
+    for (int round = 0; round < __builtin_ctz(count); ++round) {
       CK_CPU_UNROLL
-      for (int i = 0; i < lanes / 2; ++i) {
-        zipped[2 * i] = shuffle(square[i], square[i + lanes / 2], zip_lower);
-        zipped[2 * i + 1] = shuffle(square[i], square[i + lanes / 2], zip_upper);
+      for (int i = 0; i < count / 2; ++i) {
+        zipped[2 * i] = shuffle(square[i], square[i + count / 2], zip_lower);
+        zipped[2 * i + 1] = shuffle(square[i], square[i + count / 2], zip_upper);
       }
       CK_CPU_UNROLL
-      for (int i = 0; i < lanes; ++i) square[i] = zipped[i];
+      for (int i = 0; i < count; ++i) square[i] = zipped[i];
     }
-    CK_CPU_UNROLL
-    for (int i = 0; i < lanes; ++i) store(target + i * panel_n * 4, square[i]);
   }
 
   alignas(64) u8 words_[tile_k * panel_n];

@@ -4,6 +4,7 @@
 #include "ck_bquant/cpu/activations.hpp"
 #include "ck_bquant/cpu/codes.hpp"
 #include "ck_bquant/cpu/multiply.hpp"
+#include "ck_bquant/cpu/row_tables.hpp"
 
 namespace ck_bquant::cpu {
 
@@ -18,7 +19,9 @@ class Pipeline {
       : codes_(problem),
         problem_(problem),
         policy_(policy),
-        kernels_(ElementKernels<Isa>::select(problem.b.element, has_zeros() && !policy.folds_scales)) {}
+        kernels_(ElementKernels<Isa>::select(problem.b.element, has_zeros() && !policy.folds_scales)) {
+    for (int code = 0; code < 16; ++code) nibble_values_[code] = has_zeros() ? code : kernels_.value(code);
+  }
 
   // sums[row][column] += a[row][k : k + tile_k] x b[k : k + tile_k][n + column]
   void accumulate(const PackedRows<Isa>& a, i64 k, i64 n, float* sums) {
@@ -28,7 +31,6 @@ class Pipeline {
         .k = k,
         .n = n,
         .depth = int(min<i64>(tile_k, problem_.k - k)),
-        .codes = codes_.tile(k, n),
         .scales = {problem_, n},
         .sums = sums,
     };
@@ -36,6 +38,7 @@ class Pipeline {
   }
 
  private:
+  static constexpr int vectors = panel_n / Isa::lanes;
   // Every code is below 2^16.
   static constexpr float largest_folded_scale = 0x1p111f;
 
@@ -44,11 +47,18 @@ class Pipeline {
     int rows;
     i64 k, n;
     int depth;
-    Codes codes;
     ScaleLoader<Isa> scales;
     float* sums;
   };
 
+  // Of a tile's scales within one block along N.
+  struct Place {
+    i64 k = -1, block = -1;
+
+    bool operator==(const Place&) const = default;
+  };
+
+  Codes codes_of(const Work& work) { return codes_.tile(work.k, work.n); }
   bool has_zeros() const { return problem_.b.zeros.data != nullptr; }
   int codes_per_word() const { return problem_.b.packing.per_word(); }
   // The inner loops take whole words. The rows beyond K meet zeros in A.
@@ -72,13 +82,7 @@ class Pipeline {
     return true;
   }
 
-  bool multiply_with_vectors(const Work& work) {
-    if constexpr (Isa::has_bf16_dot) {
-      return scale_sums(work);
-    } else {
-      return policy_.folds_scales ? scale_weights(work) : scale_sums(work);
-    }
-  }
+  bool multiply_with_vectors(const Work& work) { return policy_.folds_scales ? scale_weights(work) : scale_sums(work); }
 
   // Multiplies exact codes, and scales each block's partial sum. Declines a zero that is no code.
   bool scale_sums(const Work& work) {
@@ -94,7 +98,7 @@ class Pipeline {
     if (work.rows <= policy_.max_fused_rows) {
       multiply_fused(work, segments);
     } else {
-      kernels_.decode(work.codes, segments, decoded_);
+      kernels_.decode(codes_of(work), segments, decoded_);
       multiply_rows(work, segments);
     }
     return true;
@@ -105,16 +109,23 @@ class Pipeline {
     Segment& whole = segments_[0];
     std::fill_n(whole.scales, panel_n, 1.f);
     whole.end = padded_depth(work);
-    kernels_.decode(work.codes, {&whole, 1}, decoded_);
-
     const Weight& b = problem_.b;
     const bool vectors_share_scales = b.block_k == 1 && (b.block_n % Isa::lanes == 0 || b.block_n == problem_.n);
+    if constexpr (Isa::has_lookup) {
+      if (vectors_share_scales && codes_per_word() == RowTables<Isa>::per_word) {
+        const bool reads_in_place = b.layout == CodeLayout::transposed_panels && work.n + panel_n <= problem_.n;
+        return reads_in_place ? look_up(work, codes_.stored_tile(work.k, work.n), {&whole, 1})
+                              : look_up(work, codes_of(work), {&whole, 1});
+      }
+    }
+    kernels_.decode(codes_of(work), {&whole, 1}, decoded_);
     const bool in_range = vectors_share_scales ? scale_by_column(work) : scale_by_segment(work);
     if (in_range) multiply_rows(work, {&whole, 1});
     return in_range;
   }
 
   bool scale_by_segment(const Work& work) {
+    if constexpr (Isa::has_bf16_dot) return false;  // the planner gives such blocks fp32 products
     return for_each_segment(work, segments_ + 1, 0, [&](int row, const Segment& segment) {
       for (; row < segment.end; ++row) {
         for (int column = 0; column < panel_n; column += Isa::lanes) {
@@ -128,17 +139,60 @@ class Pipeline {
   }
 
   // A transposed weight has a scale for each row, so its grid is read down the tile and not across it.
-  bool scale_by_column(const Work& work) {
-    BlockColumn grid = {};
-    for (i64 n = work.n, loaded = -1; n < min(work.n + panel_n, problem_.n); n += Isa::lanes) {
-      if (const i64 block = n / problem_.b.block_n; block != loaded) {
-        work.scales.read(work.k, work.depth, loaded = block, grid);
-        if (exceeds(grid.scales, tile_k, largest_folded_scale)) return false;
-      }
-      Words* operands = decoded_.operands[(n - work.n) / Isa::lanes];
-      codes_per_word() == 8 ? scale_rows<8>(operands, grid, work) : scale_rows<4>(operands, grid, work);
+  // Calls `visit(vector, block)` for each vector of the panel, until it returns false. Those past N take the last
+  // block.
+  bool for_each_vector(const Work& work, auto visit) const {
+    i64 block = work.n / problem_.b.block_n;
+    for (int vector = 0; vector < vectors; ++vector) {
+      const i64 n = work.n + vector * Isa::lanes;
+      block += n >= (block + 1) * problem_.b.block_n && n < problem_.n;
+      if (!visit(vector, block)) return false;
     }
     return true;
+  }
+
+  // Into `column_`, where the panel before may have left it. Declines a scale that could make a weight overflow.
+  bool read_column(const Work& work, i64 block) {
+    if (column_place_ == Place{work.k, block}) return true;
+    if (work.depth < tile_k) column_ = {};
+    work.scales.read(work.k, work.depth, block, column_);
+    const bool in_range = !exceeds(column_.scales, tile_k, largest_folded_scale);
+    column_place_ = in_range ? Place{work.k, block} : Place{};
+    return in_range;
+  }
+
+  template <class Source>
+  bool look_up(const Work& work, Source source, Segments whole) {
+    TabledTile<Isa, Source> tile{source, {}};
+    const bool in_range = for_each_vector(work, [&](int vector, i64 block) {
+      const int slot = block % vectors;
+      tile.of_vector[vector] = &tables_[slot];
+      if (table_places_[slot] == Place{work.k, block}) return true;
+      if (!read_column(work, block)) return false;
+      const Floats values = load<Floats>(nibble_values_);
+      has_zeros() ? tables_[slot].template fill<true>(values, column_)
+                  : tables_[slot].template fill<false>(values, column_);
+      table_places_[slot] = column_place_;
+      return true;
+    });
+    if (!in_range) return false;
+    if (work.rows <= min(policy_.max_fused_rows, 2 * ElementKernels<Isa>::max_rows)) {
+      for_each_pass<ElementKernels<Isa>::max_rows>(
+          work, [&](int count, const u32* a, float* sums) { multiply_tabled<Isa>(count, a, tile, whole, sums); });
+    } else {
+      decode_tile(tile, whole, decoded_);
+      multiply_rows(work, whole);
+    }
+    return true;
+  }
+
+  bool scale_by_column(const Work& work) {
+    return for_each_vector(work, [&](int vector, i64 block) {
+      if (!read_column(work, block)) return false;
+      Words* operands = decoded_.operands[vector];
+      codes_per_word() == 8 ? scale_rows<8>(operands, column_, work) : scale_rows<4>(operands, column_, work);
+      return true;
+    });
   }
 
   template <int per_word>
@@ -146,10 +200,18 @@ class Pipeline {
     const bool shifts = has_zeros();
     for (int first = 0, depth = work.depth; first < depth; first += per_word) {
       CK_CPU_UNROLL
-      for (int position = 0; position < per_word; ++position) {
-        const int row = first + code_at(position, per_word);
-        if (shifts) shift(operands[first + position], grid.zeros[row]);
-        scale(operands[first + position], grid.scales[row]);
+      for (int position = 0; position < per_word; position += k_per_step<Isa>) {
+        const auto scaled = [&](Words value, int at) {
+          const int row = first + code_at(at, per_word);
+          if (shifts) shift(value, grid.zeros[row]);
+          return Floats(value) * grid.scales[row];
+        };
+        Words& operand = operands[(first + position) / k_per_step<Isa>];
+        if constexpr (Isa::has_bf16_dot) {
+          operand = Isa::paired(scaled(operand << 16, position), scaled(operand & 0xffff0000, position + 1));
+        } else {
+          operand = Words(scaled(operand, position));
+        }
       }
     }
   }
@@ -168,9 +230,10 @@ class Pipeline {
     }
   }
 
-  void multiply_fused(const Work& work, Segments segments) const {
+  void multiply_fused(const Work& work, Segments segments) {
+    const Codes codes = codes_of(work);
     for_each_pass<ElementKernels<Isa>::max_rows>(
-        work, [&](int count, const u32* a, float* sums) { kernels_.fused[count - 1](a, work.codes, segments, sums); });
+        work, [&](int count, const u32* a, float* sums) { kernels_.fused[count - 1](a, codes, segments, sums); });
   }
 
   void multiply_rows(const Work& work, Segments segments) const {
@@ -181,10 +244,11 @@ class Pipeline {
   // The slow way, for the tiles that the fast ones decline.
   __attribute__((cold, noinline)) void multiply_in_double(const Work& work) {
     const int per_word = codes_per_word();
+    const Codes codes = codes_of(work);
     for_each_segment(work, segments_, 0, [&](int k, const Segment& segment) {
       for (; k < segment.end; ++k) {
         for (int column = 0; column < panel_n; ++column) {
-          const u32 word = load<u32>(work.codes.words + (k / per_word * panel_n + column) * 4);
+          const u32 word = load<u32>(codes.words + (k / per_word * panel_n + column) * 4);
           const u8 code = problem_.b.packing.code_in(word, k % per_word);
           const double value = has_zeros() ? code - segment.zeros[column] : kernels_.value(code);
           for (int row = 0; row < work.rows; ++row) {
@@ -198,6 +262,10 @@ class Pipeline {
   }
 
   DecodedTile<Isa> decoded_;
+  BlockColumn column_;
+  RowTables<Isa> tables_[Isa::has_lookup ? vectors : 1];
+  Place column_place_, table_places_[vectors];
+  float nibble_values_[16];
   Segment segments_[tile_k / segment_k];
   CodeLoader<Isa> codes_;
   const Problem& problem_;

@@ -48,7 +48,8 @@ struct Problem {
 
 // Of these, only `folds_scales` changes the bits of the result.
 struct Policy {
-  // Scale the weights and not the partial sums. It serves any block, but needs fp32 arithmetic.
+  // Scale the weights and not the partial sums. It serves any block. With bf16 products, blocks must
+  // be one row high and whole vectors wide.
   bool folds_scales;
   // A task with at most this many rows decodes in registers; a taller one decodes each tile once, into the cache.
   int max_fused_rows;

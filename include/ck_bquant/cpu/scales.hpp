@@ -38,6 +38,8 @@ class ScaleLoader {
 
   // For blocks that are one row high.
   void read(i64 k, int rows, i64 block, BlockColumn& column) const {
+    Dense<Isa>::prefetch_run(transposed(b_.scales), block, k + tile_k, tile_k);
+    if (b_.zeros.data) Dense<Isa>::prefetch_run(transposed(b_.zeros), block, k + tile_k, tile_k);
     Dense<Isa>::read(transposed(b_.scales), block, k, rows, column.scales);
     if (b_.zeros.data) Dense<Isa>::read(transposed(b_.zeros), block, k, rows, column.zeros);
   }

@@ -10,11 +10,22 @@ namespace ck_bquant::cpu {
 struct Avx512 : Vectors<16> {
   static constexpr int accumulators = 24;
   static constexpr bool has_lookup = true;
+  static constexpr Words lane_numbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
   static CK_CPU_INLINE Floats fma(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
   static CK_CPU_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
   static CK_CPU_INLINE Floats multiply_add(u32 a, Words b, Floats sum) {
     return fma(Floats(Words{} + a), Floats(b), sum);
+  }
+
+  // From 32 bytes at each address.
+  static CK_CPU_INLINE Words load_halves(const void* low, const void* high) {
+    return Words(_mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(low)), load<__m256i>(high), 1));
+  }
+
+  // table[index % 16] in each lane.
+  static CK_CPU_INLINE Words lookup_16(Words table, Words index) {
+    return Words(_mm512_permutexvar_epi32(__m512i(index), __m512i(table)));
   }
 
   // table[index % 32] in each 16-bit lane.
@@ -33,6 +44,14 @@ struct Avx512 : Vectors<16> {
 #if defined(__AVX512BF16__)
 struct Avx512Bf16 : Avx512 {
   static constexpr bool has_bf16_dot = true;
+
+  // The values of `first` and then those of `second`, rounded to bf16.
+  static CK_CPU_INLINE Words narrowed(Floats first, Floats second) { return Words(_mm512_cvtne2ps_pbh(second, first)); }
+
+  // The same with the two side by side in each lane.
+  static CK_CPU_INLINE Words paired(Floats first, Floats second) {
+    return Words(lookup_32(Halves(narrowed(first, second)), Halves(lane_numbers * 0x10001 + 0x100000)));
+  }
 
   // Subnormal inputs and sums count as zero, whatever the floating-point mode.
   static CK_CPU_INLINE Floats multiply_add(u32 a, Words b, Floats sum) {

@@ -17,7 +17,7 @@ struct Vectors {
   static constexpr int lanes = lane_count;
   // Whether `multiply_add` takes two bf16 in each lane, and not one fp32.
   static constexpr bool has_bf16_dot = false;
-  // Whether `lookup_32` and `lookup_128` exist.
+  // Whether `lookup_16`, `lookup_32` and `lookup_128` exist.
   static constexpr bool has_lookup = false;
 
   typedef float Floats __attribute__((vector_size(4 * lanes)));
@@ -53,9 +53,9 @@ CK_CPU_INLINE Words shuffle(Words first, Words second, Source) {
 #if defined(__clang__)
     return __builtin_shufflevector(first, second, Source{}(lane)...);
 #else
-    return __builtin_shuffle(first, second, Words{u32(Source{}(lane))...});
+    return __builtin_shuffle(first, second, Words{Source{}(lane)...});
 #endif
-  }(std::make_integer_sequence<int, sizeof(Words) / 4>{});
+  }(std::make_integer_sequence<int, sizeof(Words) / sizeof(first[0])>{});
 }
 
 // Never faults, so the address may lie outside any buffer.
