@@ -29,6 +29,10 @@ class Problem:
     """The product is written as the transpose of `out`, and `bias` follows its rows."""
     exact_weights: bool = False
     """A is bf16, but the result has the tighter bound, so no kernel may round scaled weights to bf16."""
+    zeroes_other_rows: bool = True
+    """Those past the last group. Otherwise they may hold anything."""
+    likely_share: float = 1
+    """Of the rows, those that are expected to lie in a group. It only steers the planner."""
 
     @property
     def k(self) -> int:

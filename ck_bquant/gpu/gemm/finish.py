@@ -35,7 +35,7 @@ def append_finish(
     config = Config("finish", _TOKENS // terms, 2 * _THREADS * types.halves, 1, waves)
     m_tiles, n_tiles = ceil_div(problem.m, config.m), ceil_div(problem.n, config.n)
     if operands.offsets:
-        scheduler, schedule = "GroupedScheduler", schedulers.grouped(operands.offsets)
+        scheduler, schedule = "GroupedScheduler", schedulers.grouped(operands.offsets, problem)
     else:
         scheduler, schedule = "PersistentScheduler", schedulers.persistent(m_tiles, n_tiles, raster=1)
     headers, policy = ("gemm/kernel", "gemm/finish_pipeline"), {"waves": waves, "terms": terms}

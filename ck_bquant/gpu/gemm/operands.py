@@ -150,10 +150,17 @@ class Sizes:
     """All the rows of B, whether or not a gate halves them."""
     k: int
     groups: int = 1
+    idle_rows: int = 0
+    """More rows, past the last group, for which there is nothing to compute."""
 
     @staticmethod
     def of(problem: Problem) -> Sizes:
         return Sizes(problem.m, problem.n, problem.k, problem.groups)
+
+    def likely(self, share: float) -> Sizes:
+        """If only that share of the rows lies in a group."""
+        m = math.ceil(self.m * share)
+        return replace(self, m=m, idle_rows=self.m - m)
 
     @property
     def active_groups(self) -> float:

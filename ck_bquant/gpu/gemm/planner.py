@@ -35,14 +35,16 @@ class Choice:
 
     @property
     def estimate_us(self) -> float:
-        return self.pipeline.estimate_us(Sizes.of(self.chain.problem)) + _steps_us(self.chain)
+        problem = self.chain.problem
+        return self.pipeline.estimate_us(Sizes.of(problem).likely(problem.likely_share)) + _steps_us(self.chain)
 
 
 def choose(problem: Problem, target: Target, request: str | None = None, *, reads_tables: bool = True) -> Choice:
     """`request` is a config's name, a pipeline's, or None for the fastest."""
     if request is not None and request not in PIPELINES:
         return _choice_of(problem, target, config_named(request), "asked for by config")
-    entries = tuple(entries_for(problem, target.name)) if request is None and reads_tables else ()
+    reads_tables &= request is None and problem.likely_share == 1  # a table's rows were all in groups
+    entries = tuple(entries_for(problem, target.name)) if reads_tables else ()
     return _tuned(problem, target, entries) or _untuned(problem, target, request)
 
 
@@ -74,7 +76,7 @@ def _untuned(problem: Problem, target: Target, request: str | None) -> Choice:
             sizes = (
                 Sizes(left.m, rows, left.k)
                 if left.transposed
-                else replace(Sizes.of(left), m=rows * left.m // problem.m)
+                else replace(Sizes.of(left), m=rows * left.m // problem.m).likely(left.likely_share)
             )
             if best := fastest(kind, KernelProblem.of(left), target, sizes):
                 steps_us = _steps_us(lowering.chain, rows_factor=rows / problem.m)

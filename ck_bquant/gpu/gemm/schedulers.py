@@ -8,6 +8,7 @@ from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.formats.descriptions import Array
 from ck_bquant.gpu.structs import Divisor, Packed, TensorView
 from ck_bquant.plan.launches import Buffer
+from ck_bquant.plan.problem import Problem
 
 
 class _Persistent(ctypes.Structure):
@@ -22,7 +23,7 @@ class _Balanced(ctypes.Structure):
 
 
 class _Grouped(ctypes.Structure):
-    _fields_ = (("offsets", TensorView), ("groups", ctypes.c_int32))
+    _fields_ = (("offsets", TensorView), ("groups", ctypes.c_int32), ("zeros_end", ctypes.c_int32))
 
 
 class _Stream(ctypes.Structure):
@@ -83,5 +84,8 @@ def balanced(m_tiles: int, parts: int) -> Packed:
     return Packed.of(_Balanced(Divisor.of(m_tiles), Divisor.of(parts)))
 
 
-def grouped(offsets: Buffer[Array]) -> Packed:
-    return Packed.of(_Grouped(TensorView.of_row(offsets.holds.layout), *offsets.holds.shape), offsets=offsets.address())
+def grouped(offsets: Buffer[Array], problem: Problem) -> Packed:
+    zeros_end = problem.m if problem.zeroes_other_rows else 0
+    return Packed.of(
+        _Grouped(TensorView.of_row(offsets.holds.layout), *offsets.holds.shape, zeros_end), offsets=offsets.address()
+    )

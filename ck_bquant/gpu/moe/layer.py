@@ -87,7 +87,7 @@ def _is_served(experts: Experts, routing: Routing, x: Strided, target: Target) -
 
 def _sorted_for(plan: Plan, gate_up: Problem, experts: Experts) -> Sorted:
     holds, device = gate_up.shaped_a, experts.device
-    if isinstance(holds, Array) and experts.a_quant and experts.a_quant.static_block[0] == -1:
+    if isinstance(holds, Array) and _has_one_scale(experts):
         # The kernel leaves unused rows as they were, and a scale for the whole matrix must not see that.
         rows: Buffer[Any] = plan.compute(
             "rows", holds, partial(torch.zeros, holds.shape, dtype=holds.dtype, device=device)
@@ -107,7 +107,7 @@ def _dispatched_scheme(experts: Experts) -> Scheme | None:
 
 
 def _gemms(experts: Experts, rows: int, dtype: torch.dtype, target: Target) -> tuple[Problem, Problem]:
-    first, second = experts.gemms(rows, dtype)
+    first, second = _without_idle_rows(experts, rows, dtype)
     if not (scheme := _dispatched_scheme(experts)):
         return first, second
     first = _with_a_as_its_kernel_takes_it(first, target)
@@ -116,6 +116,17 @@ def _gemms(experts: Experts, rows: int, dtype: torch.dtype, target: Target) -> t
     # A GEMM for few rows cannot quantize its output, but the next can do that as it loads.
     choices = (replace(first, out_quant=scheme), _with_quantized_a(second)), (first, second)
     return min(choices, key=lambda pair: sum(_choice(problem, target).estimate_us for problem in pair))
+
+
+def _without_idle_rows(experts: Experts, rows: int, dtype: torch.dtype) -> tuple[Problem, Problem]:
+    """With an expert map, most slots are other ranks'. Only a scale for the whole matrix reads their rows."""
+    share = min(1, experts.count / experts.id_count)
+    first, second = (replace(each, zeroes_other_rows=False, likely_share=share) for each in experts.gemms(rows, dtype))
+    return replace(first, zeroes_other_rows=_has_one_scale(experts)), second
+
+
+def _has_one_scale(experts: Experts) -> bool:
+    return experts.a_quant is not None and experts.a_quant.static_block[0] == -1
 
 
 def _choice(problem: Problem, target: Target) -> Choice:

@@ -104,6 +104,7 @@ class GroupedScheduler : public OneWorkAtATime {
   struct Args {
     TensorView offsets;  // [1, groups]: the row of A at which each group ends
     int groups;
+    int zeros_end;  // M; or 0, to leave the rows past the last group as they are
   };
 
   CK_DEVICE GroupedScheduler(const GemmArgs& gemm, const Args& args)
@@ -126,7 +127,7 @@ class GroupedScheduler : public OneWorkAtATime {
   // Clamped, so that no offset leads outside a buffer.
   CK_DEVICE int end_of(int group) const {
     if (group < 0) return 0;
-    return group < args.groups ? max(0, min(*args.offsets.template at<const int>(0, group), gemm.m)) : gemm.m;
+    return group < args.groups ? max(0, min(*args.offsets.template at<const int>(0, group), gemm.m)) : args.zeros_end;
   }
 
   // Moves the window of groups on until it holds tile `index`, which counts from the window's start.

@@ -204,7 +204,11 @@ class Pipeline(ABC):
     def append(self, chain: Chain, plan: Plan, operands: GemmOperands) -> Buffer[Any]:
         """The launches for what the chain leaves, and for any steps of its own. Returns their output."""
         out = output_of(plan, chain.problem, operands)
-        schedule = schedulers.grouped(operands.offsets) if operands.offsets else self.schedule(Sizes.of(chain.problem))
+        schedule = (
+            schedulers.grouped(operands.offsets, chain.problem)
+            if operands.offsets
+            else self.schedule(Sizes.of(chain.problem))
+        )
         plan.launches.append(self.launch(chain.problem, replace(operands, out=out), schedule))
         return out
 

@@ -29,6 +29,8 @@ from ck_bquant.gpu.structs import Packed
 from ck_bquant.gpu.target import WAVE_SIZE, Target
 from ck_bquant.plan.problem import Problem
 
+_IDLE_BLOCK_US = 1.0
+"""About what a block takes to read the offsets and find that it has no tile."""
 _PREFETCHED_BYTES = 5_000_000
 """About what memory delivers between two kernels. More would hold up the first loads."""
 
@@ -132,7 +134,10 @@ class Decode(Pipeline):
         return ceil_div(sizes.m, self.config.m) * parts
 
     def estimate_us(self, sizes: Sizes) -> float:
-        return self.rates.estimate(self.work(sizes))
+        c = self.config
+        idle_blocks = sizes.idle_rows / c.m * self.n_tiles(sizes)
+        idle_us = _IDLE_BLOCK_US * idle_blocks / (self.target.multiprocessors * c.blocks_per_sm)
+        return self.rates.estimate(self.work(sizes)) + idle_us
 
     @property
     def rates(self) -> DecodeRates:

@@ -188,7 +188,7 @@ class Multistage(Pipeline):
         gemm = gemm_arguments(problem, replace(operands, out=out), self.problem.halves, c.prefetch_k)
         kernels = [(self.instance, self.blocks(sizes))]
         if operands.offsets:
-            schedule = schedulers.grouped(operands.offsets)
+            schedule = schedulers.grouped(operands.offsets, problem)
         else:
             stream, parts = self._stream(sizes), None
             if stream.shares:
