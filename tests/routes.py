@@ -62,7 +62,7 @@ VENDOR = routes_of("vendor")
 ROUTES = [CPU, *PORTABLE, *DECODE, *MULTISTAGE, *HOPPER]
 PLANNED = [CPU, Route("sm_80"), Route("sm_90a"), Route("gpu")]
 AMD = [Route("gfx942"), Route("gfx950")]
-GPU_PIPELINES = [route for route in ROUTES if route.machine == "gpu"]
+GPU_PIPELINES = [route for route in (*ROUTES, *VENDOR) if route.machine == "gpu"]
 
 
 def on(routes):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import wave_model
 from cases import HARD_VALUES, Case, build, check
 from routes import VENDOR, Route, on, on_pairs
 from test_gpu_planner import LLAMA_SHAPES, plan_for
@@ -90,10 +91,16 @@ def test_large_batches_take_it_where_the_fastest_instructions_are_not_ours(arch)
         assert plan_for(arch, ("int4_g128", None, torch.bfloat16), 4096, shape).explanations[0].pipeline == "vendor"
 
 
+def test_every_step_runs_as_it_does_on_a_gpu():
+    with wave_model.running_cpu_tensors(wave_model.model_of("sm_80")):
+        check(VENDOR[0], CASES[4])
+
+
 @contextlib.contextmanager
-def precision_flags(is_loose):
+def precision_flags(is_loose, dtype):
     names = ("tf32", "fp16_accumulation", "fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction")
-    with pytest.MonkeyPatch.context() as patch, torch.autocast("cuda", torch.float16, enabled=is_loose):
+    casts = is_loose and dtype != torch.float32  # autocast would change such an `a` itself
+    with pytest.MonkeyPatch.context() as patch, torch.autocast("cuda", enabled=casts, dtype=dtype if casts else None):
         for name in names:
             patch.setattr(torch.backends.cuda.matmul, f"allow_{name}", is_loose)
         yield
@@ -106,7 +113,7 @@ def test_precision_flags_change_no_bit(route, a):
     """With so long a K and so few outputs, cuBLAS splits its sums."""
     operands, outs = build(PLAIN.but(a=a, shape=(64, 128, 32768)), route.device), []
     for is_loose in (True, False):
-        with precision_flags(is_loose):
+        with precision_flags(is_loose, operands.a.dtype):
             outs.append(operands.run(route))
         operands.assert_product(outs[-1])
     assert torch.equal(*outs) or torch.version.hip

@@ -91,6 +91,7 @@ OTHER_METHODS = (
     "quantize_both",
     "rms_norm",
     "dequantize",
+    "look_up",
     "round_trip",
     "align_rows",
     "cast",

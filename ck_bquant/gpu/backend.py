@@ -10,7 +10,7 @@ import torch
 from ck_bquant.formats import Element
 from ck_bquant.formats.descriptions import Array, Quantized
 from ck_bquant.formats.packing import Shuffle
-from ck_bquant.gpu.gemm.dequantize import append_dequantize
+from ck_bquant.gpu.gemm.dequantize import append_dequantize, append_look_up
 from ck_bquant.gpu.gemm.finish import append_finish
 from ck_bquant.gpu.gemm.operands import FINE_BLOCK_K, TUNED_BLOCK_K
 from ck_bquant.gpu.gemm.planner import choose, distinct_sizes
@@ -122,6 +122,9 @@ class GpuBackend(Backend):
         if values is None:
             return super().dequantize(plan, x, dtype, row_major=row_major)
         return contiguous(plan, values) if row_major else values
+
+    def look_up(self, plan: Plan, x: Buffer[Quantized], ids: Buffer[Array], dtype: torch.dtype) -> Buffer[Array] | None:
+        return append_look_up(plan, x, ids, dtype)
 
     def round_trip(self, plan: Plan, x: Buffer[Array], scheme: Scheme, dtype: torch.dtype) -> Buffer[Array]:
         return self._kernels(plan).round_trip(x, scheme, dtype) or super().round_trip(plan, x, scheme, dtype)

@@ -13,6 +13,7 @@ from ck_bquant.formats.packing import Shuffle
 from ck_bquant.nn.form import as_bytes
 from ck_bquant.nn.matrix import MatrixHolder, check_matrix
 from ck_bquant.nn.weight_view import weight_of
+from ck_bquant.ops.eager.quantize import look_up
 from ck_bquant.ops.quantize import quantize
 from ck_bquant.ops.tracing.arguments import flat_operand, operand_from, operand_schema
 from ck_bquant.ops.tracing.library import define
@@ -74,6 +75,8 @@ class QuantEmbedding(MatrixHolder, torch.nn.Embedding):
 
 
 def _looked_up(weight: QuantTensor, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if (values := look_up(weight, ids, dtype)) is not None:
+        return values
     (count, columns), (block_rows, block_columns) = weight.shape, weight.block
     # index_select refuses -1 without a wait for the device. It would accept an id in the padding after the last row.
     rows = ids.flatten().long()

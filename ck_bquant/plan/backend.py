@@ -201,6 +201,10 @@ class Backend:
 
         return plan.compute("values", Array.row_major(x.holds.shape, dtype), dequantize, x)
 
+    def look_up(self, plan: Plan, x: Buffer[Quantized], ids: Buffer[Array], dtype: torch.dtype) -> Buffer[Array] | None:
+        """The values of the rows that contiguous `ids` name. None, and nothing appended, where there is no kernel."""
+        return None
+
     def round_trip(self, plan: Plan, x: Buffer[Array], scheme: Scheme, dtype: torch.dtype) -> Buffer[Array]:
         """`x` quantized and dequantized, row-major."""
         return self.dequantize(plan, self.quantize(plan, x, scheme), dtype, row_major=True)

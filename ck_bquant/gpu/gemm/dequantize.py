@@ -1,4 +1,4 @@
-"""The kernel that writes a quantized tensor's values; see include/ck_bquant/quant/dequantize.hpp."""
+"""The kernels that write a quantized tensor's values; see include/ck_bquant/quant/dequantize.hpp."""
 
 import ctypes
 import math
@@ -14,13 +14,15 @@ from ck_bquant.gpu.gemm.operands import Layout, QuantizedType
 from ck_bquant.gpu.gemm.shuffle import FragmentShuffle
 from ck_bquant.gpu.jit.launch import Launch, instance_in
 from ck_bquant.gpu.structs import Divisor, Packed, TensorView
-from ck_bquant.plan.launches import Buffer, Plan
+from ck_bquant.plan.launches import Address, Buffer, Plan
 
 REGION_GRAIN = 256
 """A region starts on multiples of this."""
 WINDOW_FACTOR, DOUBTED_OUTPUTS = 2048, 64
 """As in include/ck_bquant/numeric/fp16_window.hpp."""
 _TILE_ROWS, _TILE_COLUMNS, _THREADS = 32, 256, 128
+_LOOK_UP_THREADS = 256
+_ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
 _LONGEST_AXIS = 2**30
 _MOST_BLOCKS = 2**24
 """Their threads still fit one launch on AMD's GPUs."""
@@ -42,6 +44,15 @@ class _Args(ctypes.Structure):
     )
 
 
+class _LookUpArgs(ctypes.Structure):
+    _fields_ = (
+        *((name, TensorView) for name in ("codes", "scales", "zeros", "outer_scales")),
+        *((name, ctypes.c_void_p) for name in ("ids", "out")),
+        ("size", ctypes.c_int32 * 2),
+        ("tiles_across", Divisor),
+    )
+
+
 def append_dequantize(plan: Plan, x: Buffer[Quantized], dtype: torch.dtype) -> Buffer[Array] | None:
     """The result is contiguous along the axis that the codes are. None, and nothing appended, if no kernel serves."""
     swaps = runs_down_columns(x.holds)
@@ -54,6 +65,26 @@ def append_dequantize(plan: Plan, x: Buffer[Quantized], dtype: torch.dtype) -> B
     out = plan.allocate("values", (layout.transposed() if swaps else layout).shaped(*x.holds.shape))
     region = range(rows), range(columns)
     plan.launches.append(dequantize_launch(Buffer(x.name, stored), region, Buffer(out.name, Array((), layout))))
+    return out
+
+
+def append_look_up(plan: Plan, x: Buffer[Quantized], ids: Buffer[Array], dtype: torch.dtype) -> Buffer[Array] | None:
+    """The same for the rows of a matrix that contiguous `ids` name; see include/ck_bquant/quant/look_up.hpp."""
+    q, columns = x.holds, x.holds.shape[1]
+    tiles = ceil_div(columns, _LOOK_UP_THREADS * (4 if q.shuffle else 8))
+    blocks = math.prod(ids.holds.shape) * tiles
+    is_readable = can_dequantize(q) and not runs_down_columns(q)
+    if not (dtype in ACTIVATION_DTYPES and is_readable and 0 < blocks < _MOST_BLOCKS):
+        return None
+    out = plan.allocate("rows", Array.row_major((*ids.holds.shape, columns), dtype))
+    order, id_type = Layout.shuffled if q.shuffle else Layout.along_k, _ID_TYPES[ids.holds.dtype]
+    types = f"{quantized_type(QuantizedType.of(q, -1))}, Layout::{order}, {id_type}, {ACTIVATION_DTYPES[dtype]}"
+    name = f"look_up_{q.element.name}_{order}_{ACTIVATION_DTYPES[dtype]}"
+    instance = instance_in("quant", "look_up", name, f"LookUpKernel<{types}>", threads=_LOOK_UP_THREADS, shared_bytes=0)
+    views = map(TensorView.of, (q.data, q.scales, q.zeros, q.spread_outer_scales))
+    struct = _LookUpArgs(*views, None, None, q.shape, Divisor.of(tiles))
+    arguments = Packed.of(struct, ids=ids.address(), out=out.address(), **_addresses_of(x))
+    plan.launches.append(Launch.of(instance, blocks, arguments))
     return out
 
 
@@ -102,11 +133,14 @@ def dequantize_launch(
         tuple(axis.stop for axis in region),
         *map(Divisor.of, tiles),
     )
-    addresses = {part: x.address(part) for part in ("scales", "zeros", "outer_scales")}
     arguments = Packed.of(
-        struct, codes=x.address(), out=out.address(), doubts=doubts.flags.address() if doubts else None, **addresses
+        struct, out=out.address(), doubts=doubts.flags.address() if doubts else None, **_addresses_of(x)
     )
     return Launch.of(instance, math.prod((*q.shape[:-2], *tiles)), arguments)
+
+
+def _addresses_of(x: Buffer[Quantized]) -> dict[str, Address | None]:
+    return {"codes": x.address(), **{part: x.address(part) for part in ("scales", "zeros", "outer_scales")}}
 
 
 def _tiles(rows: int, columns: int) -> tuple[int, int]:

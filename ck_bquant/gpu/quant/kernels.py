@@ -168,7 +168,7 @@ class QuantKernels:
 
     def align_rows(self, x: Buffer[Array], holds: Array) -> Buffer[Array] | None:
         """Unlike torch's copy, it lets the next kernel start early."""
-        if not _has_few_values(holds.shape):
+        if not _has_few_values(holds.shape) or holds.dtype.itemsize != 2:  # a piece must fit a row's padding
             return None
         out = self.plan.allocate("aligned a", holds)
         # Where columns are contiguous, a wave takes 16 rows, so that each of its loads meets few cache lines.

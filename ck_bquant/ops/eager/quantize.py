@@ -9,7 +9,7 @@ from ck_bquant.base.checks import check_dtype, check_tensor
 from ck_bquant.formats import ACTIVATION_DTYPES, SCALE_DTYPES
 from ck_bquant.formats.descriptions import Array, Quantized
 from ck_bquant.ops.backends import backend_for
-from ck_bquant.plan.launches import Buffer
+from ck_bquant.plan.launches import Buffer, Plan
 from ck_bquant.plan.memo import prepared
 from ck_bquant.plan.quantize_config import checked_config
 from ck_bquant.plan.runner import Runner
@@ -28,6 +28,13 @@ def quantize_both(x: Any, scheme: Any, offsets: Any, config: Any) -> tuple[Quant
 
 def dequantize(x: QuantTensor, dtype: torch.dtype) -> torch.Tensor:
     return prepared(_prepare_dequantize, (), (x.description, dtype))(x)  # type: ignore[no-any-return]
+
+
+def look_up(x: QuantTensor, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+    """`x.dequantize(dtype)[ids]` for a matrix, or None if no kernel does that."""
+    ids = ids.contiguous()
+    runner = prepared(_prepare_look_up, (ids,), (x.description, dtype))
+    return runner(x, ids) if runner else None
 
 
 def round_trip(x: torch.Tensor, scheme: Scheme | str, dtype: torch.dtype) -> torch.Tensor:
@@ -59,6 +66,15 @@ def _prepare_dequantize(x: Quantized, dtype: torch.dtype) -> Runner:
     check_dtype("dtype", dtype, (*ACTIVATION_DTYPES, torch.float64))
     backend = backend_for(x.device)
     return backend.runner(("x",), lambda plan: backend.dequantize(plan, Buffer("x", x), dtype, row_major=False))
+
+
+def _prepare_look_up(ids: torch.Tensor, x: Quantized, dtype: torch.dtype) -> Runner | tuple[()]:
+    backend, inputs = backend_for(x.device), ("x", "ids")
+
+    def build(plan: Plan) -> Buffer[Array] | tuple[()]:
+        return backend.look_up(plan, Buffer("x", x), Buffer("ids", Array.of(ids)), dtype) or ()
+
+    return backend.runner(inputs, build) if backend.planned(inputs, build).results else ()
 
 
 def _prepare_round_trip(x: Any, named: Any, dtype: torch.dtype) -> Runner:

@@ -19,6 +19,7 @@ constexpr bool converts_fp8 = true;
 constexpr bool has_asynchronous_copies = false;
 constexpr bool has_bf16_pairs = false;
 
+using cdna_isa::abort_kernel;
 using cdna_isa::block_count;
 using cdna_isa::block_index;
 using cdna_isa::count_up;

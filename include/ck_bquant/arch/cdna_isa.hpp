@@ -39,6 +39,8 @@ CK_DEVICE u8* shared_memory() {
   extern __attribute__((shared, aligned(16))) u8 memory[];
   return memory;
 }
+CK_DEVICE void abort_kernel(const char*) { __builtin_trap(); }
+
 CK_DEVICE int count_up(int* counter) {
   return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }

@@ -31,6 +31,8 @@ CK_DEVICE int lane_index() { return threadIdx.x % wave_size; }
 CK_DEVICE int wave_index() { return __shfl_sync(~0u, threadIdx.x / wave_size, 0); }
 CK_DEVICE int block_index() { return blockIdx.x; }
 CK_DEVICE int block_count() { return gridDim.x; }
+// As a failed assertion, which the next wait for the device reports.
+CK_DEVICE void abort_kernel(const char* why) { __assertfail(why, "ck_bquant", 0, "", 1); }
 CK_DEVICE void sync_block() { __syncthreads(); }
 CK_DEVICE void sync_wave() { __syncwarp(); }
 

@@ -41,8 +41,10 @@ _NARROWER = (1024, 2048, 4096)
 _LONGEST_PITCH = 2**31 - 1
 
 # Measured on an H100.
-_SHARE_OF_PEAK_OPERATIONS, _SHARE_OF_PEAK_BYTES = 0.72, 0.8
-_PANEL_US, _DOUBTS_US = 6.0, 4.0
+_SHARE_OF_PEAK_OPERATIONS, _SHARE_OF_PEAK_BYTES = 0.78, 0.8
+_PANEL_US, _DOUBTS_US = 3.0, 6.0
+_WINDOW_SLOWDOWN = 1.4
+"""Of the expansion, when it checks each value against fp16's range."""
 _GEMM_TILE_M = 128
 
 
@@ -110,10 +112,12 @@ class Vendor(Pipeline):
         product_us = max(
             operations / (card.dense_operations_per_us * _SHARE_OF_PEAK_OPERATIONS), dense_bytes / bytes_per_us
         )
-        expansion_us = (dense_bytes + self.weight_bytes(sizes.n, sizes.k)) / bytes_per_us
+        # L2 takes the last of a panel's writes, which makes up for what memory lacks of its peak.
+        expansion_us = (dense_bytes + self.weight_bytes(sizes.n, sizes.k)) / card.memory_bytes_per_us
+        if p.a == torch.float16:
+            expansion_us = expansion_us * _WINDOW_SLOWDOWN + _DOUBTS_US
         panels = ceil_div(sizes.n, self._panel_width(sizes)) * ceil_div(sizes.k, _panel_depth(sizes, p.token_bytes))
-        fixed_us = panels * _PANEL_US + _DOUBTS_US * (p.a == torch.float16)
-        return product_us + expansion_us + fixed_us
+        return product_us + expansion_us + panels * _PANEL_US
 
     def append(self, chain: Chain, plan: Plan, operands: GemmOperands) -> Buffer[Any]:
         p = chain.problem

@@ -57,6 +57,7 @@ namespace ck_bquant::cdna_isa {
 int thread_index() { return arch::thread_index(); }
 int block_index() { return arch::block_index(); }
 int block_count() { return arch::block_count(); }
+void abort_kernel(const char* why) { arch::abort_kernel(why); }
 void sync_block() { arch::sync_block(); }
 u32 read_first_lane(u32 value) { return arch::value_of_lane(value, 0); }
 u32 backward_permute(int byte_address, u32 value) { return arch::value_of_lane(value, byte_address >> 2); }

@@ -52,6 +52,7 @@ namespace ck_bquant::cdna_isa {
 int thread_index();
 int block_index();
 int block_count();
+void abort_kernel(const char* why);
 void sync_block();
 u32 read_first_lane(u32 value);
 u32 backward_permute(int byte_address, u32 value);

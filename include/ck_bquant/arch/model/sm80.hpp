@@ -48,6 +48,7 @@ inline int lane_index() { return thread_index() % wave_size; }
 int wave_index();
 int block_index();
 int block_count();
+void abort_kernel(const char* why);
 void sync_block();
 void sync_wave();
 

@@ -139,6 +139,8 @@ bool elect_lane() {
 
 void sync_wave() { converge("sync_wave"); }
 
+void abort_kernel(const char* why) { fail("%s", why); }
+
 void sync_block() {
   converge("sync_block");
   meet("sync_block", self->block->barriers[0], self->block->live_threads);
