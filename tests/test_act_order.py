@@ -34,7 +34,7 @@ def layers(k, device, **options):
 @pytest.mark.parametrize(
     ("shape", "dtype", "storage", "options"),
     [
-        ((1, 4096), BF16, "tight", {}),
+        ((2, 4096), BF16, "tight", {}),
         ((2, 35, 160), FP16, "tight", {"a_quant": "fp8_g128"}),
         ((9, 133), FP32, "odd", {"a_quant": "int8_row"}),
         ((3, 14336), BF16, "padded", {"a_quant": "mxfp8"}),
@@ -52,6 +52,21 @@ def test_the_kernel_gathers_as_torch_does(shape, dtype, storage, options, device
         out = ordered(x)
     assert "GatheredRows" in names[0]
     assert torch.equal(out, plain(x[..., order]))
+
+
+@pytest.mark.parametrize("machine", ["model", GPU])
+@pytest.mark.parametrize(
+    ("k", "dtype", "options"), [(4096, BF16, {}), (2080, FP16, {}), (384, BF16, {"a_quant": "fp8_g128"})], ids=str
+)
+def test_one_token_is_gathered_by_the_gemm(machine, k, dtype, options):
+    on_model = wave_model.running_cpu_tensors(wave_model.model_of("sm_90a", multiprocessors=2))
+    with on_model if machine == "model" else contextlib.nullcontext():
+        ordered, plain, order = layers(k, device := "cpu" if machine == "model" else "cuda", **options)
+        x = torch.randn(1, 1, k).to(device, dtype)
+        with wave_model.launches() as names:
+            out = ordered(x)
+        assert [name.partition("_")[0] for name in names] == ["decode"]
+        assert torch.equal(out, plain(x[..., order]))
 
 
 def test_compiled_and_with_gradients(device):

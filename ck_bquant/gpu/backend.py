@@ -12,6 +12,7 @@ from ck_bquant.formats.descriptions import Array, Quantized
 from ck_bquant.formats.packing import Shuffle
 from ck_bquant.gpu.gemm.dequantize import append_dequantize, append_look_up
 from ck_bquant.gpu.gemm.finish import append_finish
+from ck_bquant.gpu.gemm.gathering import append_gathering
 from ck_bquant.gpu.gemm.operands import FINE_BLOCK_K, TUNED_BLOCK_K
 from ck_bquant.gpu.gemm.planner import choose, distinct_sizes
 from ck_bquant.gpu.gemm.shuffle import FragmentShuffle
@@ -56,6 +57,16 @@ class GpuBackend(Backend):
 
     def gemm_plans_up_to(self, problem: Problem, max_m: int) -> Iterable[Plan]:
         return (self.gemm_plan(problem.with_rows(m)) for m in distinct_sizes(problem, self.target, max_m))
+
+    def gemm_in_order(
+        self, plan: Plan, problem: Problem, operands: GemmOperands, order: Buffer[Array], scales: Buffer[Array] | None
+    ) -> Buffer[Any]:
+        if problem.m == 1 and not (scales or problem.is_empty):
+            choice = choose(problem, self.target, reads_tables=plan.reads_tables)
+            if out := append_gathering(plan, choice, operands, order):
+                plan.is_tuned |= choice.is_tuned
+                return out
+        return super().gemm_in_order(plan, problem, operands, order, scales)
 
     def ordered_plans_up_to(self, problem: Problem, scale: Array | None, max_m: int) -> Iterable[Plan]:
         order, scales = (

@@ -25,6 +25,7 @@ from ck_bquant.tensor_ops.groups import padded_rows
 _MAX_ROWS = 1 << 30  # kernels count rows and thread blocks in 32 bits
 _ROW_GROUP_BAND = 32  # any height serves row-wise blocks
 _TRANSPOSED_BAND = 128  # so that a tile reads whole lines
+_GATHERING_SPANS = 2
 _DEFAULT = QuantizeConfig()
 # Up to this many values, a GEMM waits for one thread's chain of instructions rather than for memory.
 _FEW_VALUES, _FOR_FEW_VALUES = 1 << 21, QuantizeConfig(threads=512, pieces=1)
@@ -115,10 +116,14 @@ class QuantKernels:
             policy := whole_row_policy(shape[-1], scheme.block[1] if scheme else 1, x.holds.dtype.itemsize, config)
         ):
             return None
+        if _has_few_values(shape) and policy.lanes >= 256 and not (scheme and scheme.block[1] == -1):
+            # The time is that of one multiprocessor's scattered reads, so several share a row.
+            lanes = policy.lanes // _GATHERING_SPANS
+            policy = replace(policy, threads=lanes, lanes=lanes) if policy.pieces <= 4 else policy
         job = Job(shape, {"x": Operand.of(x), "weight": Operand.of(order)}, policy, config, gathers=True)
         if job.staging_bytes > self.target.shared_bytes_per_block(1):
             return None
-        source, out_dtype = f"GatheredRows<{job.x_type}, aligned>", dtype or x.holds.dtype
+        source, out_dtype = f"GatheredRows<{job.x_type}, aligned, {job.staged_tiles}>", dtype or x.holds.dtype
         out: Buffer[Any]
         if scheme and not dtype:
             out = self._codes(scheme, shape)

@@ -104,9 +104,13 @@ class Job:
         return f"TransposedRows<{self.x_type}>" if self.transposes else f"PlainRows<{self.x_type}, aligned>"
 
     @property
+    def staged_tiles(self) -> int:
+        return self.row_tiles[1] if self.gathers else 1
+
+    @property
     def staging_bytes(self) -> int:
         """The shared memory of a kernel whose source is one of include/ck_bquant/quant/staged_rows.hpp."""
-        values = self.policy.threads * self.policy.pieces * PIECE
+        values = self.staged_tiles * self.policy.threads * self.policy.pieces * PIECE
         return SCRATCH_BYTES + values * self.operands["x"].layout.dtype.itemsize
 
     def adding(self, **operands: Operand) -> "Job":
@@ -134,7 +138,11 @@ class Job:
     def _in_row_tiles(self, header: str, kernel: str, values: Mapping[str, float]) -> Launch:
         if self.transposes or self.gathers:
             return self._launch(
-                header, f"Staging<policy, {self.x_type}, {kernel}>", self.row_tiles, self.staging_bytes, values
+                header,
+                f"Staging<policy, {self.x_type}, {self.staged_tiles}, {kernel}>",
+                self.row_tiles,
+                self.staging_bytes,
+                values,
             )
         return self._launch(header, kernel, self.row_tiles, SCRATCH_BYTES, values)
 

@@ -4,6 +4,7 @@
 // ring of its own, and meet only once, to add up. Scales multiply fp32 partial sums, unless they are fine ones.
 #pragma once
 
+#include "ck_bquant/gemm/decode/gathering.hpp"
 #include "ck_bquant/gemm/decode/readers.hpp"
 #include "ck_bquant/gemm/decode/source.hpp"
 #include "ck_bquant/gemm/epilogue.hpp"
@@ -22,6 +23,7 @@ class DecodePipeline {
   using Stage = typename Source::Stage;
   using Weights = typename Source::Weights;
   using Tokens = typename Source::Tokens;
+  using Gatherer = decode::Gatherer<policy, Scheduler>;
   using Reader = decode::Reader<typename B::Element, Problem::layouts.b, Source::half_rows, tile.k>;
 
   static constexpr int halves = Epilogue::halves;
@@ -58,7 +60,7 @@ class DecodePipeline {
   };
   static constexpr int threads = policy.waves * arch::wave_size;
   static constexpr int blocks_per_sm = policy.blocks_per_sm;
-  static constexpr int shared_bytes = sizeof(Memory) * policy.waves;
+  static constexpr int shared_bytes = sizeof(Memory) * policy.waves + Gatherer::shared_bytes;
 
   static CK_DEVICE void run(const Args& all) {
     const GemmArgs& args = all.gemm;
@@ -69,14 +71,22 @@ class DecodePipeline {
     if (scheduler.done()) return;
     const Work work = scheduler.work();
     Source source(args, work, turn);
+    Gatherer gatherer(args, all.schedule, reinterpret_cast<u8*>(memory + policy.waves), turn);
     if constexpr (!Scheduler::is_grouped) source.prefetch(args, work, turn * arch::wave_size + arch::lane_index());
     arch::wait_for_previous_kernel();
 
     typename Source::LaneScales scales[policy.stages];
+    const auto fetch_next = [&](int s) {
+      source.template fetch_next<Gatherer::shared_bytes == 0>(own.ring[s], scales[s]);
+      gatherer.fetch_next(s);
+    };
+    gatherer.fetch_token();
     CK_UNROLL
-    for (int s = 0; s < policy.stages; ++s) source.fetch_next(own.ring[s], scales[s]);
+    for (int s = 0; s < policy.stages; ++s) fetch_next(s);
     arch::let_next_kernel_start();  // only now, as starting it would hold up those loads
     const Epilogue epilogue(args, with_bias_if(!Scheduler::combines, work), Weights::even_row(wave / fragments));
+
+    gatherer.await_token();
 
     Sums sums = {};
     for (int k = turn * tile.k; k < work.k_end;) {
@@ -85,11 +95,12 @@ class DecodePipeline {
       for (int s = 0; s < policy.stages; ++s, k += Source::turn_k) {
         if (k >= work.k_end) break;
         share(scales[s], own);
+        gatherer.fill(s, own.ring[s].tokens);
         arch::wait_for_copies<policy.stages - 1>();
         arch::sync_wave();
         multiply(sums, own.ring[s], own);
         arch::sync_wave();
-        source.fetch_next(own.ring[s], scales[s]);
+        fetch_next(s);
       }
     }
     CK_UNROLL

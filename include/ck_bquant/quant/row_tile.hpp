@@ -29,8 +29,8 @@ class RowTile {
 
   // For an operand that all rows share. x has just been written, but this was last read a whole model ago.
   template <class T, bool aligned>
-  CK_DEVICE void prefetch_once(const Window<T, aligned>& window) const {
-    const bool is_first_tile = arch::block_index() == 0;
+  CK_DEVICE void prefetch_once(const Window<T, aligned>& window, int spans = 1) const {
+    const bool is_first_tile = u32(arch::block_index()) < u32(spans);
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) {
       if (is_first_tile && place(i).count > 0) arch::prefetch_to_l2(window.at(place(i)));

@@ -6,10 +6,10 @@
 
 namespace ck_bquant::quant {
 
-// Gives a kernel the room for one tile of X that these sources need.
-template <Policy policy, class X, class Kernel>
+// Gives a kernel the room for the tiles of X that these sources need.
+template <Policy policy, class X, int tiles, class Kernel>
 struct Staging : Kernel {
-  static constexpr int shared_bytes = sizeof(Scratch) + policy.threads * policy.pieces * sizeof(Piece<X>);
+  static constexpr int shared_bytes = sizeof(Scratch) + tiles * policy.threads * policy.pieces * sizeof(Piece<X>);
 };
 
 template <class X>
@@ -20,8 +20,8 @@ CK_DEVICE Piece<X>* staged_tile() {
 template <class X>
 using ValueBits = conditional<sizeof(X) == 2, u16, u32>;
 
-// For act-order: column k is column `weight[k]` of x. A tile holds whole rows.
-template <class Value, bool is_aligned>
+// For act-order: column k is column `weight[k]` of x. A row has `spans` tiles, and each stages all of it.
+template <class Value, bool is_aligned, int spans>
 struct GatheredRows {
   using X = Value;
   static constexpr bool aligned = is_aligned;
@@ -30,22 +30,29 @@ struct GatheredRows {
   Window<u32, aligned> order;
 
   template <Policy policy>
+  CK_DEVICE static Origin start_of_row(const RowTile<policy>& tile) {
+    return {tile.origin.matrix, tile.origin.row, u32(arch::thread_index()) % policy.lanes * piece_size};
+  }
+
+  template <Policy policy>
   CK_DEVICE GatheredRows(const QuantArgs& args, const RowTile<policy>& tile)
-      : x(args.x, tile.origin), order(args.weight, tile.origin) {
-    tile.prefetch_once(order);
+      : x(args.x, start_of_row(tile)), order(args.weight, tile.origin) {
+    tile.prefetch_once(order, spans);
   }
 
   template <Policy policy>
   CK_DEVICE auto load(const QuantArgs& args, const RowTile<policy>& tile) const {
     const u32 thread = arch::thread_index();
-    auto* row = staged_tile<X>() + thread / policy.lanes * policy.lanes * policy.pieces;
-    auto pieces = tile.load(x);
+    constexpr Policy whole_rows{policy.threads, policy.lanes, spans * policy.pieces};
+    auto* row = staged_tile<X>() + thread / policy.lanes * policy.lanes * whole_rows.pieces;
+    const auto stored = RowTile<whole_rows>(start_of_row(tile), tile.origin.row < args.rows ? args.columns : 0).load(x);
     const auto columns = tile.load(order);
     CK_UNROLL
-    for (int i = 0; i < policy.pieces; ++i) row[i * policy.lanes + thread % policy.lanes] = pieces[i];
+    for (int i = 0; i < whole_rows.pieces; ++i) row[i * policy.lanes + thread % policy.lanes] = stored[i];
     arch::sync_block();
 
     using Bits = ValueBits<X>;
+    Vector<Piece<X>, policy.pieces> pieces;
     CK_UNROLL
     for (int i = 0; i < policy.pieces; ++i) {
       Vector<Bits, piece_size> values{};

@@ -80,6 +80,7 @@ class Source {
     }
   }
 
+  template <bool copies_tokens>
   CK_DEVICE void fetch_next(Stage& stage, LaneScales& scales) {
     if (k_left > 0) {
       CK_UNROLL
@@ -87,7 +88,7 @@ class Source {
         weights[half].copy_async(stage.weights[half]);
         weights[half].slide(team_waves);
       }
-      tokens.copy_async(stage.tokens);
+      if constexpr (copies_tokens) tokens.copy_async(stage.tokens);
       tokens.slide(team_waves);
       if constexpr (has_fine_scales<B>) {
         row_stream.load(scales.rows, turn_k);
