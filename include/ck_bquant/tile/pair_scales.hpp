@@ -11,9 +11,9 @@ namespace ck_bquant {
 template <class B>
 class PairScale {
   using Element = typename B::Element;
-  static constexpr bool is_narrow = fits_bf16<typename B::Scale>;
+  static constexpr bool is_narrow = fits_bf16<typename B::Scale> && arch::has_bf16_pairs;
   // As in decode_scaled_pair(). Bytes may be infinite, which a tail of 0 would turn into NaN.
-  static constexpr bool has_tails = !is_narrow && shares_bytes<Element>;
+  static constexpr bool has_tails = !is_narrow && shares_bytes<Element> && arch::has_bf16_pairs;
 
  public:
   PairScale() = default;

@@ -53,30 +53,26 @@ CK_DEVICE u32 pair_in_byte(u32 word, u32 byte, int row) {
 }
 
 // A shuffled weight read transposed: a stored slab is one step, and a byte holds a code pair. A word has four rows,
-// which two slabs share.
+// which two quads share.
 template <class Element, int rows, int k>
-struct WeightTile<Element, Layout::shuffled_across, rows, k> {
+struct WeightTile<Element, Layout::shuffled_across, rows, k> : AdjacentSlabs {
   using Stored = WeightTile<Element, Layout::shuffled, k, rows>;
   using Tile = typename Stored::Tile;
 
   static CK_DEVICE int tile_row(int at_k) { return Stored::tile_row(at_k); }
   static CK_DEVICE i64 byte(int n) { return Stored::byte(n); }
-  static CK_DEVICE u32 even_row(u32 slab) { return stored_step(slab) * step_k + slab % 2 * 8 + quad_index() % 4 * 2; }
 
   template <int steps>
   static CK_DEVICE void load(WeightFragment (&codes)[steps], const u8* tile, u32 slab, int first_step) {
-    const u8* own = tile + u32(shuffle::word_offset(stored_step(slab), 4 * index_in_quad() + quad_index() % 4));
+    const u8* own = tile + u32(shuffle::word_offset(slab, 4 * index_in_quad() + quad_index() % 4));
     CK_UNROLL
     for (int i = 0; i < 2 * steps; ++i) {
       const u32 word = view_as<u32>(own + (first_step + i / 2) * Tile::row_bytes + shuffle::word_offset(0, i % 2 * 16));
       CK_UNROLL
       for (int row = 0; row < 2; ++row)
-        codes[i / 2][i % 2 * 2 + row] = pair_in_byte<int4>(word, slab % 2 + 2 * row, row);
+        codes[i / 2][i % 2 * 2 + row] = pair_in_byte<int4>(word, quad_index() / 4 + 2 * row, row);
     }
   }
-
- private:
-  static CK_DEVICE u32 stored_step(u32 slab) { return slab / 2 * 2 + quad_index() / 4; }
 };
 
 // A quad's lanes all read the same 16 bytes, which costs one broadcast, and each picks out its own pairs.
