@@ -45,6 +45,8 @@ _SHARE_OF_PEAK_OPERATIONS, _SHARE_OF_PEAK_BYTES = 0.78, 0.8
 _PANEL_US, _DOUBTS_US = 3.0, 6.0
 _WINDOW_SLOWDOWN = 1.4
 """Of the expansion, when it checks each value against fp16's range."""
+_HOST_US = 30.0
+"""A guess at what an eager call spends in Python for each panel. It keeps small products on our own kernels."""
 _GEMM_TILE_M = 128
 
 
@@ -117,7 +119,7 @@ class Vendor(Pipeline):
         if p.a == torch.float16:
             expansion_us = expansion_us * _WINDOW_SLOWDOWN + _DOUBTS_US
         panels = ceil_div(sizes.n, self._panel_width(sizes)) * ceil_div(sizes.k, _panel_depth(sizes, p.token_bytes))
-        return product_us + expansion_us + panels * _PANEL_US
+        return max(product_us + expansion_us + panels * _PANEL_US, panels * _HOST_US)
 
     def append(self, chain: Chain, plan: Plan, operands: GemmOperands) -> Buffer[Any]:
         p = chain.problem
