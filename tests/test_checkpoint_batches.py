@@ -26,7 +26,7 @@ FORMATS = {
 
 
 def read(packer_for, config, width, change=None):
-    """Checks the values, and returns how often the reader ran."""
+    """Checks the values, and returns the experts and how often the reader ran."""
     shape = ExpertsShape(EXPERTS, width, HIDDEN, ExpertsLayout(False, ACTIVATIONS["swiglu"], False), False)
     rng, reader, stored, values, calls = np.random.default_rng(width), reader_for(config), {}, {}, []
     for key in np.ndindex(EXPERTS, 3):
@@ -36,12 +36,12 @@ def read(packer_for, config, width, change=None):
         stored[index, name] = Stored.of(f"experts.{index}.{name}", change(index, parts) if change else parts)
     weight = reader.weight
     reader.weight = lambda *arguments: calls.append(arguments) or weight(*arguments)
-    experts = Builder(reader, None).listed_experts(stored, shape)
+    experts = Builder(reader, "checkpoint").listed_experts(stored, shape)
     for index in range(EXPERTS):
         found = (*experts.gate_up[index].dequantize().chunk(2), experts.down[index].dequantize())
         for place, matrix in enumerate(found):
             torch.testing.assert_close(matrix, torch.tensor(values[index, place]).float(), atol=0, rtol=1e-6)
-    return len(calls)
+    return experts, len(calls)
 
 
 @pytest.mark.parametrize("width", [40, 64, 96, 128])
@@ -51,9 +51,19 @@ def test_every_value_is_in_its_place(name, width, monkeypatch):
         pytest.skip("the packer needs whole blocks")
     monkeypatch.setattr(batches, "_MOST_CODES", 4 * width * HIDDEN)
     packer, config = FORMATS[name]
-    calls = read(lambda index: packer, config, width)
-    if width % 64 == 0 and name != "fp8_tensor":
+    _, calls = read(lambda index: packer, config, width)
+    if width % 64 == 0:
         assert calls == 3 + 2
+
+
+def test_each_expert_keeps_its_input_scale():
+    def with_scale(index, parts):
+        return {**parts, "input_scale": torch.tensor(index + parts["weight"].shape[1] / 256)}
+
+    config = {**FP8, "activation_scheme": "static"}
+    experts, calls = read(lambda index: FORMATS["fp8_tensor"][0], config, 64, with_scale)
+    assert experts.gate_up_input_scale.tolist() == [0.5, 1.5, 2.5, 3.5, 4.5] and calls == 2
+    assert experts.down_input_scale.tolist() == [0.25, 1.25, 2.25, 3.25, 4.25]
 
 
 def test_an_expert_with_a_rule_of_its_own_is_read_by_it():

@@ -129,6 +129,7 @@ def test_static_experts_load_a_state_dict_that_has_them_as_linear_layers(assign,
     folder, _ = write(tmp_path, "mixtral", files.fp8(WHOLE, "weight_scale", input_scale=0.01), config)
     with monkeypatch.context() as patch:
         patch.setattr("ck_bquant.checkpoints.layers._can_stack", lambda *both: False)
+        patch.setattr("ck_bquant.checkpoints.batches._ROWS_IN_WORDS", 1000)
         listed = ck.from_pretrained(folder)
     state, model = listed.state_dict(), ck.from_pretrained(folder)
     for key, tensor in state.items():

@@ -1,11 +1,13 @@
 """Runs one of vLLM's engines in a process of its own. This module does not import ck_bquant."""
 
+import faulthandler
 import functools
 import json
 import multiprocessing
 import os
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 from random import Random
@@ -13,6 +15,8 @@ from typing import NamedTuple
 
 ON_GPU = os.environ.get("VLLM_TARGET_DEVICE") != "cpu"
 LATE_KERNEL = "a kernel was loaded while serving:"
+DEADLINE = "CK_BQUANT_TEST_DEADLINE"
+"""In seconds since the epoch. An engine that is still running then shows its stack, and ends."""
 ENGINE = {
     "max_model_len": 64,
     "max_num_batched_tokens": 128,
@@ -114,6 +118,9 @@ def _engine(model, environment, requests, options, log, results):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.update(environment)
+    faulthandler.dump_traceback_later(
+        max(float(os.environ.get(DEADLINE, time.time() + 500)) - time.time(), 1), exit=True
+    )
     found = None
     try:
         found = _log_probabilities(

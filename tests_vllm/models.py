@@ -24,6 +24,7 @@ def _moe(sizes, experts, top_k, width):
 files.CONFIGS |= {
     "vllm_moe": _moe({**_SIZES, "num_key_value_heads": 1}, 4, 3, 64),
     "vllm_wide_moe": _moe(_WIDE, 8, 6, 256),
+    "vllm_mixtral": lambda: transformers.MixtralConfig(**_WIDE, num_local_experts=4),
     "vllm_wide": lambda: transformers.Qwen3Config(**_WIDE),
     "vllm_dense": lambda: transformers.LlamaConfig(**_SIZES, num_key_value_heads=2, attention_bias=True),
     "vllm_tied": lambda: transformers.Qwen3Config(**_TIED),
@@ -46,6 +47,7 @@ _QUARK = {
     "layer_type_quant_config": {},
 }
 # vLLM goes by the config alone, where we go by the tensors.
+_EVERY_PROJECTION = {"desc_act": False, "modules_in_block_to_quantize": [["_proj"]]}
 _ROUTER = {"ignored_layers": ["model.layers.1.mlp.gate"]}
 
 
@@ -54,19 +56,32 @@ def static_fp8(rng, n, k):
     return files.fp8((n, k), "weight_scale", squeeze=True, input_scale=0.03 + n / 8192)(rng, n, k)
 
 
+def modelopt_nvfp4(rng, n, k):
+    """Each projection has a second scale of its own. Those that share an input share its scale."""
+    codes, outer = rng.integers(16, size=(n, k)), np.float32(rng.uniform(0.01, 0.02))
+    scales = torch.tensor(rng.uniform(1, 3, (n, k // 16))).to(torch.float8_e4m3fn)
+    data = (codes[:, 0::2] + 16 * codes[:, 1::2]).astype(np.uint8)
+    tensors = {"weight": data, "weight_scale": scales, "weight_scale_2": outer, "input_scale": np.float32(k / 8192)}
+    return tensors, files.E2M1[codes] * files.spread(scales.double().numpy(), n, k, (1, 16)) * outer
+
+
 def tensor_fp8(rng, n, k):
     return files.fp8((n, k), "weight_scale", squeeze=True)(rng, n, k)
 
 
 PACKED = {
     "gptq": (files.gptq(), files.gptq_config()),
-    "gptq_g128": (files.gptq(group=128, symmetric=True), files.gptq_config(group_size=128, sym=True, desc_act=False)),
+    "gptq_g128": (
+        files.gptq(group=128, symmetric=True),
+        files.gptq_config(group_size=128, sym=True, **_EVERY_PROJECTION),
+    ),
     "act_order": (files.gptq(act_order=True), files.gptq_config(desc_act=True)),
     "awq": (files.awq, AWQ),
     "fp8_b64": (files.fp8((64, 64)), {**FP8, "weight_block_size": [64, 64]}),
     "fp8_b128": (files.fp8((128, 128)), {**FP8, **_ROUTER, "weight_block_size": [128, 128]}),
     "fp8_whole": (tensor_fp8, {**FP8, **_ROUTER}),
     "quark_mxfp4": (files.mxfp4, {**files.quark_config(dtype="fp4", scale_format="e8m0", **_GROUPS), **_QUARK}),
+    "modelopt_nvfp4": (modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}),
     "fp8_static": (static_fp8, {**FP8, "activation_scheme": "static"}),
 }
 

@@ -18,12 +18,12 @@ _CHOOSES_BACKEND = re.compile(r"select_\w+_backend")
 
 
 def _choosing(backend):
-    return lambda *_, **__: (backend, MagicMock())
+    return lambda *_, **__: (backend, type("Stub", (MagicMock,), {"is_monolithic": bool}))
 
 
 def install():
     from vllm.model_executor.layers import quantization
-    from vllm.model_executor.layers.quantization import compressed_tensors, mxfp4  # noqa: F401
+    from vllm.model_executor.layers.quantization import auto_gptq, compressed_tensors, mxfp4  # noqa: F401
 
     for module in pkgutil.walk_packages(compressed_tensors.__path__, f"{compressed_tensors.__name__}."):
         if re.search("wna16|w8a|w4a4", module.name, re.IGNORECASE):

@@ -31,11 +31,13 @@ def distance_from(outcome, model):
     return worst
 
 
-@pytest.mark.parametrize("kind", ["gptq", "awq", "fp8_b64", "fp8_static", "int4_g32_zp", "int8_row", "quark_mxfp4"])
+@pytest.mark.parametrize(
+    "kind", ["gptq", "awq", "fp8_b64", "fp8_static", "int4_g32_zp", "int8_row", "quark_mxfp4", "modelopt_nvfp4"]
+)
 def test_each_format_matches_from_pretrained(tmp_path, kind):
     path = checkpoint(tmp_path, kind)
     outcome = engine.run(path, dtype="float32")
-    assert distance(outcome, path) < (FP8_TOLERANCE if kind.startswith("fp8") else TOLERANCE)
+    assert distance(outcome, path) < (FP8_TOLERANCE if kind.startswith(("fp8", "modelopt")) else TOLERANCE)
     assert re.search(r"ck_bquant runs 6 \w+ linear layers, 1 \w+ expert layers\. vLLM runs .*lm_head", outcome.log)
     assert "Attempted to load" not in outcome.log
 
@@ -107,7 +109,7 @@ def test_experts_that_the_checkpoint_left_dense_run_on_vllms_method(tmp_path):
     assert "1 experts on UnquantizedFusedMoEMethod" in outcome.log
 
 
-@pytest.mark.parametrize(("kind", "splits_experts"), [("awq", False), ("fp8_b64", True)])
+@pytest.mark.parametrize(("kind", "splits_experts"), [("awq", False), ("modelopt_nvfp4", False), ("fp8_b64", True)])
 def test_two_ranks(tmp_path, kind, splits_experts):
     """The one head of keys is repeated, and down_proj's 192 columns are cut inside a block of 64."""
     path = checkpoint(tmp_path, kind)
@@ -134,6 +136,7 @@ def test_the_head_is_quantized_on_request(tmp_path, kind, architecture, ranks):
         ("vllm_tied", {"embed_tokens": "int4_g32", "*": "int8_row"}, None),
         ("vllm_moe", {"embed_tokens": "mxfp4", "lm_head": "fp8_row", "*": "fp8_g128"}, None),
         ("vllm_moe", "fp8_tensor", None),
+        ("vllm_moe", "nvfp4", None),
         ("vllm_moe", "mxfp8", "mxfp8"),
         ("vllm_wide_moe", "int4_g128", "fp8_g128"),
     ],

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 import urllib.request
-from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -35,7 +34,17 @@ def test_smollm2_answers(tmp_path):
     folder, log = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]), tmp_path / "log"
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", folder, "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "serve",
+        folder,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     with log.open("w") as file:
         server = subprocess.Popen([*command, *FLAGS], stdout=file, stderr=file, start_new_session=True)
     try:

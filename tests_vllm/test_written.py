@@ -20,11 +20,13 @@ CASES = [
     (MOE, "fp8_block", "fp8_g128"),
     (MOE, "mxfp8", "mxfp8"),
     (MOE, "mxfp4", None),
+    (MOE, "nvfp4", None),
+    (MOE, "nvfp4", "nvfp4"),
     (MOE, "mxfp4", "mxfp4"),
     (DENSE, "fp8_block", None),
     (DENSE, "fp8_tensor", None),
     (MOE, {"*.o_proj": "int8_row", "lm_head": "int4_g64", "*": "int4_g128"}, None),
-    ("mixtral", "int4_g32", None),
+    ("vllm_mixtral", "int4_g32", None),
 ]
 
 
@@ -41,11 +43,15 @@ def test_vllm_takes_every_tensor_and_lacks_none(tmp_path, architecture, scheme, 
     unset = {
         name for name, each in loaded.items() if each.numel() and (each.view(-1).view(torch.uint8) == UNSET_BYTE).all()
     }
-    assert all("g_idx" in name or ".attn." in name for name in unset), unset
+    unused = ("g_idx", ".attn.", *["input_global_scale"] * (a_quant is None))
+    assert not [name for name in unset if not any(word in name for word in unused)]
     loaded = {name: each for name, each in loaded.items() if name not in unset and "shape" not in name}
     codes, floats = (torch.int32, torch.int8, torch.uint8, torch.float8_e4m3fn), (torch.bfloat16, torch.float32)
     assert total(loaded, codes) == pytest.approx(total(stored, codes), rel=1e-12)
-    scales = [{name: each for name, each in side.items() if "scale" in name} for side in (loaded, stored)]
+    scales = [
+        {name: each for name, each in side.items() if "scale" in name and "input" not in name}
+        for side in (loaded, stored)
+    ]
     assert total(scales[0], floats) == pytest.approx(total(scales[1], floats), rel=2**-8)  # as bf16 rounds
 
 

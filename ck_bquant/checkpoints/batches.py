@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from ck_bquant.checkpoints.files import Stored
-from ck_bquant.formats import ELEMENTS, SCALE_DTYPES
+from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS
 from ck_bquant.tensor import QuantTensor
+from ck_bquant.tensor_ops.regions import with_block
 
 _MOST_CODES = 1 << 26
 """In one batch. Unpacking takes a few bytes for each."""
@@ -32,6 +33,7 @@ class Batch(Stored):
             raise UnlikeLayersError
         super().__init__(**vars(replace(first, taken=set(first.taken))))
         self._members = members
+        self._single_scales: list[tuple[str, torch.Tensor]] = []
         self.shape = (len(members) * shape[0], shape[1])
         if _SHAPE_PART in self:
             if tuple(self._shared(_SHAPE_PART).tolist()) != shape:
@@ -50,15 +52,36 @@ class Batch(Stored):
             place.copy_(tensor, non_blocking=True)
         return joined.movedim(0, axes[0]).reshape(tuple(shape))
 
+    def scales(self, part: str, shape: Sequence[int], takes_bytes: bool = False) -> torch.Tensor:
+        """Where each layer has only one, the reader gets the first layer's, and `with_own_scales` puts that right."""
+        if tuple(shape) != (1, 1):
+            return super().scales(part, shape, takes_bytes)
+        self._single_scales.append((part, first := Stored.take(self, part, ACTIVATION_DTYPES, shape)))
+        return first
+
     def outer_scales(self, part: str, shape: Sequence[int]) -> torch.Tensor:
-        first = Stored.take(self, part, SCALE_DTYPES, (1, 1))
-        factors = torch.stack(list(self._each(part))).view(-1, 1).to(first.device, torch.float32)
-        return factors.repeat_interleave(shape[0] // len(self._members), 0)
+        return self._one_each(part).float().repeat_interleave(shape[0] // len(self._members), 0)
+
+    def input_scale(self, part: str = "input_scale") -> torch.Tensor:
+        """One for each layer."""
+        return self._one_each(part).float()
+
+    def with_own_scales(self, weight: QuantTensor) -> QuantTensor:
+        if not self._single_scales:
+            return weight
+        (part, first), *others = self._single_scales
+        if others or weight.scales is not first or weight.block != (-1, -1) or len(weight.parts()) > 2:
+            raise UnlikeLayersError
+        return weight.with_fields(scales=self._one_each(part), block=(self.shape[0] // len(self._members), -1))
 
     def check_all_taken(self) -> None:
         """What the reader has left is judged by the first layer's tensor."""
         for part in self.keys.keys() - self.taken:
             self._shared(part)
+
+    def _one_each(self, part: str) -> torch.Tensor:
+        Stored.take(self, part, ACTIVATION_DTYPES, (1, 1))
+        return torch.stack(list(self._each(part))).view(-1, 1).to(self.device)
 
     def _each(self, part: str) -> Iterator[torch.Tensor]:
         like = None
@@ -87,8 +110,12 @@ def stack_of(
     whole = None
     for start in range(0, len(experts), step):
         some = experts[start : start + step]
-        matrix = read(Batch([layer for expert in some for layer in expert], shape))
-        batch = _as_stack(matrix, len(some), shape[0]).preshuffle()
+        layers = Batch([layer for expert in some for layer in expert], shape)
+        matrix = read(layers)
+        batch = _as_stack(layers.with_own_scales(matrix), len(some), shape[0])
+        if matrix.block == (-1, -1):  # as `cat` and `stack` leave such scales
+            batch = batch.with_fields(block=(-1, -1)) if rows == shape[0] else with_block(batch, (1, -1))
+        batch = batch.preshuffle()
         whole = whole or _empty_like(batch, len(experts))
         if _form_of(batch) != _form_of(whole):
             raise UnlikeLayersError

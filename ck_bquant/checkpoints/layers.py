@@ -115,8 +115,7 @@ class Builder:
             if shape.has_bias
         }
         with suppress(TypeError, ValueError):  # one at a time, they are either read or refused by name
-            weights, a_quant = self._in_batches(stored, shape)
-            return shape.layout.quantized(weights, _stacked_biases(bias, shape), a_quant, dtype)
+            return self._in_batches(stored, shape, _stacked_biases(bias, shape))
         if isinstance(self.reader, Dense):
             weights = _quantized_experts(stored, shape)
             for each in stored.values():
@@ -136,26 +135,31 @@ class Builder:
         return shape.layout.adapted(SeparateExperts(experts, shape.layout.activation))
 
     def _in_batches(
-        self, stored: Mapping[tuple[int, str], Stored], shape: ExpertsShape
-    ) -> tuple[tuple[QuantTensor, QuantTensor], Scheme | None]:
-        schemes = set()
+        self, stored: Mapping[tuple[int, str], Stored], shape: ExpertsShape, biases: Sequence[torch.Tensor | None]
+    ) -> nn.Module:
+        ways: set[tuple[Scheme | None, bool]] = set()
 
-        def read(batch: Batch) -> QuantTensor:
-            (weight, order), (a_quant, input_scale) = self.read(batch, batch.shape)
+        def read(input_scales: list[torch.Tensor], batch: Batch) -> QuantTensor:
+            (weight, order), (a_quant, scale) = self.read(batch, batch.shape)
             batch.check_all_taken()
-            schemes.add(a_quant)
-            if order is not None or input_scale is not None or len(schemes) > 1:
+            ways.add((a_quant, scale is None))
+            if order is not None or len(ways) > 1:
                 raise UnlikeLayersError
+            input_scales += [] if scale is None else [scale.flatten()]
             return weight
 
-        def stacked(names: Sequence[str]) -> QuantTensor:
+        def stacked(names: Sequence[str]) -> tuple[QuantTensor, torch.Tensor | None]:
             experts = [[stored[index, name] for name in names] for index in range(shape.experts)]
             rules = [self.reader.rule_for(layer) for expert in experts for layer in expert]
             if shape.is_interleaved or rules.count(rules[0]) < len(rules):
                 raise UnlikeLayersError
-            return stack_of(experts, shape.of(names[0]), read)
+            found: list[torch.Tensor] = []
+            weight = stack_of(experts, shape.of(names[0]), partial(read, found))
+            return weight, _shared_by_projections(torch.cat(found), shape.experts, len(names)) if found else None
 
-        return (stacked(shape.projections[:-1]), stacked(shape.projections[-1:])), schemes.pop()
+        (gate_up, first), (down, second) = stacked(shape.projections[:-1]), stacked(shape.projections[-1:])
+        scales = None if first is None or second is None else (first, second)
+        return _experts_of((gate_up, down), biases, ways.pop()[0], scales, shape, stored[0, "down_proj"].dtype)
 
     def _is_quantized(self, stored: Stored) -> bool:
         """A layer with no tensors counts too, so that its reader names what is missing."""
@@ -202,7 +206,25 @@ def _stacked_experts(
 ) -> nn.Module:
     a_quant, scale = read[0, "down_proj"].activations
     scales = None if scale is None else (_input_scales(read, shape, "up_proj"), _input_scales(read, shape, "down_proj"))
-    experts = shape.layout.quantized(_stacks(read, shape), _stacked_biases(bias, shape), a_quant, dtype, scales)
+    return _experts_of(_stacks(read, shape), _stacked_biases(bias, shape), a_quant, scales, shape, dtype)
+
+
+def _shared_by_projections(input_scales: torch.Tensor, experts: int, projections: int) -> torch.Tensor:
+    """Gate and up are one GEMM, with one input."""
+    if len(input_scales) != experts * projections or input_scales.view(experts, -1).diff().any():
+        raise UnlikeLayersError
+    return input_scales[::projections].contiguous()
+
+
+def _experts_of(
+    weights: Sequence[QuantTensor],
+    biases: Sequence[torch.Tensor | None],
+    a_quant: Scheme | None,
+    scales: tuple[torch.Tensor, torch.Tensor] | None,
+    shape: ExpertsShape,
+    dtype: torch.dtype,
+) -> nn.Module:
+    experts = shape.layout.quantized(weights, biases, a_quant, dtype, scales)
     if scales:
         experts.register_load_state_dict_pre_hook(partial(_stack_listed_state, shape))
     return experts

@@ -73,8 +73,10 @@ def written(weight: QuantTensor, a_quant: Scheme | None, input_scale: torch.Tens
         inputs["dynamic"] = input_scale is None
         if scale_dtype == E8M0:  # the format has no key for this, and takes unknown ones only here
             inputs["observer_kwargs"] = {"scale_rounding": a_quant.scale_rounding}
-    if input_scale is not None and a_quant == _NVFP4:
-        tensors["input_global_scale"] = input_scale.reshape(1).reciprocal()
+    if a_quant == _NVFP4:  # vLLM uses one even where the config asks for none, and would leave it unset
+        tensors["input_global_scale"] = (
+            torch.ones(1, dtype=torch.float32) if input_scale is None else input_scale.reshape(1).reciprocal()
+        )
     elif input_scale is not None:
         tensors["input_scale"] = input_scale.reshape(1)
     weights = _arguments(weight.element, weight.block, weight.zeros is not None, E8M0 if is_mx else None, row="channel")

@@ -216,6 +216,10 @@ class CompressedTensors(Reader):
             # With dynamic true the library leaves the outer scale out, where we would choose one.
             require(f"{where}.dynamic", arguments.dynamic, ("local", True) if group.is_ours else ("local",))
             is_static = arguments.dynamic == "local"
+            if not is_static and "input_global_scale" in stored:  # we write ones, for vLLM
+                require(
+                    stored.key("input_global_scale"), stored.input_scale("input_global_scale").unique().tolist(), ([1],)
+                )
             return Activations(scheme, stored.input_scale("input_global_scale").reciprocal() if is_static else None)
         if not arguments.dynamic:
             require(f"the block of the static {where}", scheme.block, ((-1, -1),))

@@ -45,16 +45,14 @@ class CkConfig(QuantizationConfig):
         self._quantized: set[str] = set()
         if checkpoint is not None:
             try:
-                self._vllms = get_quantization_config(checkpoint["quant_method"]).from_config(deepcopy(checkpoint))
+                self._vllms = get_quantization_config(_vllms_name(checkpoint)).from_config(deepcopy(checkpoint))
             except Exception as error:  # such as act-order, which matters only if a layer needs vLLM
                 self._vllms_refusal = str(error)
 
     @staticmethod
     def method_for(checkpoint: dict[str, Any], hf_config: Any) -> Any:
         """Our name if we read this checkpoint, and otherwise that of the method that vLLM would choose."""
-        others = (get_quantization_config(name) for name in QUANTIZATION_METHODS if name != METHOD)
-        claims = (each.override_quantization_method(checkpoint, None, hf_config=hf_config) for each in others)
-        vllms = next(filter(None, claims), checkpoint["quant_method"])
+        vllms = _vllms_name(checkpoint, hf_config)
         is_gpt_oss = getattr(hf_config, "model_type", None) == "gpt_oss"
         try:
             require("the checkpoint's method", vllms, GPT_OSS_METHODS if is_gpt_oss else SHARED_METHODS)
@@ -125,7 +123,8 @@ class CkConfig(QuantizationConfig):
         elif method := self._table_method(layer, names, prefix or EMBEDDINGS_NAME):
             return method
         else:
-            method = (vllms_method("") if self._vllms else None) or UnquantizedEmbeddingMethod()
+            # Without the files' headers, only the config can say that it is dense.
+            method = (vllms_method("") if self._vllms and not self._renamed else None) or UnquantizedEmbeddingMethod()
         startup.left(layer, prefix, method, "it is skipped, or not of a kind that we take")
         return method
 
@@ -167,6 +166,12 @@ class CkConfig(QuantizationConfig):
             raise ValueError(f"{reason}, and vLLM's own method refuses the checkpoint: {self._vllms_refusal}")
         self._vllms.packed_modules_mapping = self.packed_modules_mapping
         return self._vllms.get_quant_method(layer, prefix)
+
+
+def _vllms_name(checkpoint: dict[str, Any], hf_config: Any = None) -> Any:
+    others = (get_quantization_config(name) for name in QUANTIZATION_METHODS if name != METHOD)
+    claims = (each.override_quantization_method(checkpoint, None, hf_config=hf_config) for each in others)
+    return next(filter(None, claims), checkpoint["quant_method"])
 
 
 def _reader_for(checkpoint: dict[str, Any]) -> Reader:

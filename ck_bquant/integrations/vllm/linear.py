@@ -213,5 +213,6 @@ def _runs_of(numbers: torch.Tensor, shards: Sequence[Any]) -> Iterator[Run]:
 def _way_of(read: Read) -> tuple[object, ...]:
     """Pieces share a GEMM if this is equal."""
     (weight, order), (a_quant, scale) = read
-    values = (None if each is None else tuple(each.flatten().tolist()) for each in (order, scale))
+    factors = weight.outer_scales if weight.outer_axis == -1 else None
+    values = (None if each is None else tuple(each.flatten().tolist()) for each in (order, scale, factors))
     return weight.element, weight.block[1], a_quant, *values

@@ -7,7 +7,8 @@ from typing import Any
 TESTED = ("0.26", "0.36")
 _OVERRIDE = "CK_BQUANT_ANY_VLLM"
 
-SHARED_METHODS = ("gptq", "auto_gptq", "awq", "auto_awq", "fp8", "compressed-tensors", "quark")
+_MODELOPT = ("modelopt", "modelopt_fp4")
+SHARED_METHODS = ("gptq", "auto_gptq", "awq", "auto_awq", "fp8", "compressed-tensors", "quark", *_MODELOPT)
 """vLLM's names for the formats whose tensors reach a layer whole, as they are stored."""
 
 GPT_OSS_METHODS = ("mxfp4", "gpt_oss_mxfp4")
@@ -34,7 +35,8 @@ def check_version() -> None:
 def as_stored(config: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's quantization_config, without what vLLM has written into it."""
     kept = {key: value for key, value in config.items() if key not in ("total_num_heads", "total_num_kv_heads")}
-    return {**kept, "quant_method": "mxfp4"} if config["quant_method"] in GPT_OSS_METHODS else kept
+    renamed = {**dict.fromkeys(GPT_OSS_METHODS, "mxfp4"), **dict.fromkeys(_MODELOPT, "modelopt")}
+    return {**kept, "quant_method": renamed.get(config["quant_method"], config["quant_method"])}
 
 
 def local_experts(layer: Any) -> dict[int, int]:
