@@ -7,6 +7,7 @@ for every cold copy of the weight.
 import copy
 import importlib.util
 import json
+import os
 from dataclasses import dataclass
 from functools import partial
 
@@ -58,14 +59,28 @@ def copies_of(value, weight, bits):
     return [copy.deepcopy(value) for _ in range(cold_copies(weight.numel() * bits // 8))]
 
 
-def ours(fmt, weight, sizes):
+def acts_as_another_card():
+    return bool(os.environ.get("CK_BQUANT_AS"))
+
+
+def own_config(problem, target, reads_tables):
+    """The planner's choice, or where that is torch's GEMM the best of our kernels."""
+    choice = choose(problem, target, reads_tables=reads_tables)
+    if choice.pipeline.name == "vendor":
+        choice = choose(problem, target, "hopper" if target.is_hopper else "multistage")
+    return str(choice.pipeline.config)
+
+
+def ours(fmt, weight, sizes, own_kernels=False):
     weights = copies_of(ck.quantize(weight, fmt.weights).preshuffle(), weight, fmt.weight_bits)
 
     def calls(x):
         a, a_quant = (ck.quantize(x, fmt.activations), None) if fmt.prequantized else (x, fmt.activations)
         problem = describe(a, weights[0].T, a_quant=a_quant)
-        untuned = str(choose(problem, CudaMachine.of(x.device).target, reads_tables=False).pipeline.config)
-        configs = {OURS: None, OURS_UNTUNED: untuned}
+        target = CudaMachine.of(x.device).target
+        configs = {OURS: None, OURS_UNTUNED: str(choose(problem, target, reads_tables=False).pipeline.config)}
+        if own_kernels:
+            configs = {name: own_config(problem, target, reads_tables=name == OURS) for name in configs}
         return {
             name: [partial(ck.linear, a, w, a_quant=a_quant, config=config) for w in weights]
             for name, config in configs.items()
@@ -74,10 +89,21 @@ def ours(fmt, weight, sizes):
     return calls
 
 
+def keep_humming_to_mma(fmt):
+    """Has it take the configs that it has for an A100, or with FP8 inputs for an RTX 4090, on this card."""
+    from humming import tune
+
+    major, minor = torch.cuda.get_device_capability()
+    tune.heuristics_map[10 * major + minor] = tune.Sm89Heuristics if fmt.activations else tune.Sm80Heuristics
+    tune.get_default_mma_type = lambda _: tune.MmaType.MMA
+
+
 def humming_layer(fmt, weight):
     """`weight` is a matrix, or a stack of experts."""
     from humming.layer import HummingLayer
 
+    if acts_as_another_card():
+        keep_humming_to_mma(fmt)
     # Humming has no e8m0 scales for activations on this GPU; its 1 x 32 blocks have fp32 ones.
     inputs = {key: value for key, value in HUMMING_SCHEMES[fmt.activations].items() if key != "scale_dtype"}
     *experts, n, k = weight.shape
@@ -116,7 +142,8 @@ def humming(fmt, weight, sizes):
             "use_pdl": dependent_launch,
         }
 
-    ways = {"humming": options(False), "humming_pdl": options(True)}
+    launches = {"humming_sm80": False} if acts_as_another_card() else {"humming": False, "humming_pdl": True}
+    ways = {name: options(dependent_launch) for name, dependent_launch in launches.items()}
     return lambda x: {name: [partial(layer, x, **way) for layer in layers] for name, way in ways.items()}
 
 
@@ -155,6 +182,6 @@ def torch_int4(fmt, weight, sizes):
 
 def peers_of(fmt):
     if fmt.prequantized:
-        return [deep_gemm] if importlib.util.find_spec("deep_gemm") else []
+        return [deep_gemm] if importlib.util.find_spec("deep_gemm") and not acts_as_another_card() else []
     installed = [humming] if importlib.util.find_spec("humming") else []
-    return [*installed, torch_int4] if fmt == FORMATS["w4a16"] else installed
+    return [*installed, torch_int4] if fmt == FORMATS["w4a16"] and not acts_as_another_card() else installed

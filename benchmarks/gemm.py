@@ -1,6 +1,7 @@
 """Times the GEMM beside its peers on a GPU, and writes a CSV.
 
 python benchmarks/gemm.py --out gemm.csv
+CK_BQUANT_AS=sm_80 python benchmarks/gemm.py --own-kernels --formats w4a16 w8a16    # beside Humming's A100 configs
 
 The peers are optional: pip install humming-kernels sgl-deep-gemm. docs/performance.md has the method.
 """
@@ -10,6 +11,7 @@ import csv
 import multiprocessing
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -102,14 +104,16 @@ def main():
     parser.add_argument("--shapes", type=Path, default=STANDARD_GRID, help="a CSV with the columns m, n and k")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--own-kernels", action="store_true", help="never take the vendor route")
     parser.add_argument(
         "--workers", type=int, default=10, help="processes that compile first; 0 if the caches are warm"
     )
     parser.add_argument("--out", type=Path, default=Path("gemm.csv"))
     arguments = parser.parse_args()
 
+    product = partial(ours, own_kernels=arguments.own_kernels)
     jobs = [
-        (name, shape, sizes, [ours] if arguments.no_peers else [*peers_of(FORMATS[name]), ours])
+        (name, shape, sizes, [product] if arguments.no_peers else [*peers_of(FORMATS[name]), product])
         for name in arguments.formats
         for shape, sizes in read_grid(arguments.shapes).items()
     ]

@@ -7,6 +7,7 @@ python benchmarks/moe.py --peers humming --compile-only --cases qwen3_w8a8 --tok
 
 Humming's time is that of its two GEMMs alone, each with the better of dependent launch on and off. Transformers' is
 that of its whole bf16 layer. Every call has its own routing, and reads weights that L2 does not hold.
+Under CK_BQUANT_AS, Humming takes its A100 configs, without dependent launch.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from contenders import Format, humming_layer
+from contenders import Format, acts_as_another_card, humming_layer
 
 import ck_bquant as ck
 from ck_bquant.formats.descriptions import Array
@@ -37,6 +38,8 @@ from ck_bquant.tuning.timing import Call, cold_copies, host_time, time_calls
 SECONDS = 0.02
 WEIGHT_COPIES = 2
 MOST_ROUTINGS = 32
+LAUNCHES = (False,) if acts_as_another_card() else (False, True)
+"""Whether Humming's are dependent."""
 
 
 @dataclass(frozen=True)
@@ -181,14 +184,14 @@ def measure(case: Case, tokens: int, options: argparse.Namespace) -> Iterator[tu
         parts = [kernel_calls(call.func, *call.args) for call in calls]
         yield from ((f"ck_bquant {name}", timed([each[name] for each in parts])) for name in parts[0])
     if case.shape is QWEN3 and "humming" in options.peers:
-        best = (min(timed(humming_calls(case, tokens, gemm, each)) for each in (False, True)) for gemm in (0, 1))
+        best = (min(timed(humming_calls(case, tokens, gemm, each)) for each in LAUNCHES) for gemm in (0, 1))
         yield "humming", sum(best)
     if case.shape is QWEN3 and "transformers" in options.peers and not case.a_quant:
         yield "transformers", timed(layer_calls([transformers_layer(case.shape)], case, tokens))
 
 
 def compile_humming(cells: list[tuple[str, int]]) -> None:
-    for (name, tokens), gemm, dependent in itertools.product(cells, (0, 1), (False, True)):
+    for (name, tokens), gemm, dependent in itertools.product(cells, (0, 1), LAUNCHES):
         if CASES[name].shape is QWEN3:
             humming_calls(CASES[name], tokens, gemm, dependent)[0]()
 

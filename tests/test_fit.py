@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 from ck_bquant.cli import app
 from ck_bquant.gpu.backend import GpuBackend
 from ck_bquant.gpu.gemm import planner, rates
+from ck_bquant.gpu.gemm.pipelines.decode_costs import DecodeRates
 from ck_bquant.gpu.jit.machine import Machine
 from ck_bquant.gpu.target import Target
 from ck_bquant.tuning.journal import Journal, Result
@@ -45,7 +46,9 @@ def estimates(shapes, device):
     target, found = Target.of_name(device), {}
     for shape in shapes:
         problem = problem_of(shape, GpuBackend(torch.device("cpu"), Machine(target)))
-        choices = [each for each in planner.all_choices(problem, target) if each.pipeline.name != "portable"]
+        choices = [
+            each for each in planner.all_choices(problem, target) if each.pipeline.name not in ("portable", "vendor")
+        ]
         for choice in random.Random(0).sample(choices, min(len(choices), 60)):
             found[shape, str(choice.pipeline.config)] = choice.estimate_us
     return found
@@ -94,9 +97,9 @@ def test_the_planner_then_predicts_shapes_that_were_not_timed(tmp_path, folder, 
     assert 1 <= float(lags[1]) <= min(1.02, float(lags[0]))
 
     written, shipped = json.loads((folder / f"{device.rpartition('_')[0]}.json").read_text()), json.loads(SHIPPED)
-    assert [list(each) for each in written.values()] == [list(each) for each in shipped.values()]
+    assert all(list(section) == list(shipped[name]) for name, section in written.items())
     if "sm_80" in device:
-        assert written["hopper"] == shipped["hopper"] and (folder / "sm_90a.json").read_text() == SHIPPED
+        assert written.keys() == {"decode", "multistage"} and (folder / "sm_90a.json").read_text() == SHIPPED
 
 
 def test_out_keeps_what_was_not_fitted_and_bad_rows_are_named(tmp_path, folder):
@@ -106,7 +109,9 @@ def test_out_keeps_what_was_not_fitted_and_bad_rows_are_named(tmp_path, folder):
     assert "Passed over 1 x 1024 x 8192 int4_g128: config is 'hopper_m64" in fit(sweep, "--out", out).stderr
     written = json.loads(out.read_text())
     assert written["hopper"] == {"launch": 7} and written["note"] == "mine"
-    assert written["decode"] == pytest.approx(json.loads(SHIPPED)["decode"], rel=0.5)
+    assert written["decode"] == pytest.approx(
+        vars(rates.rates_of(DecodeRates, "decode", Target.named("sm_80"))), rel=0.5
+    )
 
     before = sweep.read_bytes()
     assert "holds something else" in fit(sweep, "--out", sweep, status=1).stderr and sweep.read_bytes() == before
@@ -120,7 +125,7 @@ def test_sweeps_that_cannot_be_fitted_are_refused(tmp_path, folder, monkeypatch)
     for sweeps, message in (
         ([sweep("sm_80_108sm"), sweep("sm_90a_132sm")], "from sm_80 and sm_90a; expected one architecture"),
         ([sweep("sm_80_108sm", status="wrong")], "from no GPU"),
-        ([sweep("sm_80_108sm", "portable_m16_n128_k64_w4")], "no pipeline that has rates"),
+        ([sweep("sm_80_108sm", "vendor_n2048")], "no pipeline that has rates"),
         ([Path(__file__).parent / "released" / "sweep.csv"], "expected a GPU"),
     ):
         assert message in fit(*sweeps, status=1).stderr

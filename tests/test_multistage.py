@@ -14,6 +14,7 @@ from ck_bquant.gpu.gemm.schedulers import Stream
 INT4 = Case(layout="RSR", bias="bf16")
 FP8 = Case("e4m3", block=(128, 128), scale="fp32")
 FP16 = Case(block=(32, 1), scale="fp16", a="fp16", zeros=True)
+NVFP4 = Case("e2m1", "RSR", (16, 1), "e4m3")
 W4A8 = Case(layout="RSR", a="e4m3")
 MX = Case("e4m3", block=(32, 1), scale="e8m0", a="e4m3", a_block=(1, 32), a_scale="e8m0")
 ROW_COL = Case("e4m3", block=(-1, 1), scale="fp32", a="e5m2", a_block=(1, -1), out="fp16")
@@ -33,6 +34,8 @@ SCHEDULES = [
     ("gfx942", "m64_n128_k64_w4_s2_split2", INT4.but(shape=(70, 328, 328), zeros=True)),
     ("gfx942", "m16_n64_k128_w4_wk2_s2_split3", FP16.but(shape=(5, 77, 544))),
     ("gfx942", "m32_n128_k64_w4_wm2_s3", W4A8.but(shape=(60, 128, 272), activation="swiglu", groups=(33, 0, 20))),
+    ("gfx942", "m16_n64_k128_w4_wk2_s2", NVFP4.but(shape=(20, 76, 304))),
+    ("sm_120", "m64_n96_k128_w6_wk2_s3_split2", NVFP4.but(shape=(70, 200, 416), layout="RCC", a="fp16")),
     ("gfx950", "m48_n128_k128_w4_s2", FP8.but(shape=(50, 144, 272))),
     ("gfx950", "m16_n128_k64_w4_s2_split2", ROW_COL.but(shape=(9, 130, 208), a="bf16", out=None)),
 ]

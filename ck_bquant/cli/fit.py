@@ -22,7 +22,7 @@ def fit(
 
     results = [result for sweep in sweeps for result in read_results(sweep, say_unread) if result.status == "ok"]
     arch = fitting.arch_of(results)
-    timings = fitting.Timings(results, arch, say_unread)
+    timings = fitting.Timings(results, say_unread)
     found, out = timings.fitted(), out or rates.path_of(arch)
     fitting.save_rates(found, arch, out)
 

@@ -71,6 +71,10 @@ class Target:
         return self.arch == "sm_90a"
 
     @property
+    def runs_on_hopper(self) -> bool:
+        return "sm_90a" in (self.arch, self.host)
+
+    @property
     def has_pdl(self) -> bool:
         """Programmatic dependent launch: a kernel may start before the previous one has ended."""
         return self._capability >= 90

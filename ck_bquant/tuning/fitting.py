@@ -63,7 +63,7 @@ class Timing:
 class Timings:
     """The results that say something about a cost model, all from one architecture."""
 
-    def __init__(self, results: Iterable[Result], arch: str, on_unusable: Callable[[str], object]) -> None:
+    def __init__(self, results: Iterable[Result], on_unusable: Callable[[str], object]) -> None:
         self.present: dict[str, Any] = {}
         """The rates that the planner uses now."""
         self._all: list[Timing] = []
@@ -81,7 +81,7 @@ class Timings:
                 other_us = choice.estimate_us - pipeline.rates.estimate(work)
                 self._all.append(Timing((result.device, result.shape), name, work, other_us, result.us))
         if not self._all:
-            expected = ", ".join(rates.stored(arch))
+            expected = ", ".join(rates.stored())
             raise ValueError(f"the sweeps time no pipeline that has rates; expected configs of {expected}")
         numbers: dict[object, int] = {}
         self._shapes = np.array([numbers.setdefault(each.shape, len(numbers)) for each in self._all])
@@ -158,7 +158,7 @@ def save_rates(found: Rates, arch: str, path: Path) -> None:
             old = json.loads(path.read_bytes())
         except ValueError:
             old = None
-        if not (isinstance(old, dict) and old.keys() & sections.keys()):
+        if not (isinstance(old, dict) and old.keys() & rates.stored().keys()):
             raise ValueError(f"{path} holds something else; expected a file of rates, or a new name")
         sections |= old
     sections |= {name: asdict(each) for name, each in found.items()}

@@ -21,6 +21,7 @@ from ck_bquant.gpu.gemm.arguments import gemm_arguments
 from ck_bquant.gpu.gemm.config import PLAIN, Config, Route
 from ck_bquant.gpu.gemm.instance import Parts, gemm_instance
 from ck_bquant.gpu.gemm.operands import TUNED_BLOCK_K, KernelProblem, Layout, QuantizedType, Sizes, a_matrix, b_matrix
+from ck_bquant.gpu.gemm.rates.cards import card_of
 from ck_bquant.gpu.jit.launch import Instance, Launch
 from ck_bquant.gpu.structs import Packed
 from ck_bquant.gpu.target import WAVE_SIZE, Target
@@ -298,6 +299,10 @@ class Pipeline(ABC):
             sizes = Sizes(sizes.n, sizes.m, sizes.k)
         activations = sizes.m * (sizes.k * self.problem.token_bytes + sizes.n * self.problem.out_dtype.itemsize)
         return sizes.active_groups * self.weight_bytes(sizes.n, sizes.k) + activations / 2
+
+    def tensor_us(self, products: float) -> float:
+        """For so many of two 16-bit values, spread over the whole card."""
+        return 2 * products / card_of(self.target).wave_operations_per_us
 
     def decode_instructions(self, *, to_bf16: bool) -> int:
         """A wave's count for turning a slab's 128 of K into 16-bit values, from the assembler's listings."""

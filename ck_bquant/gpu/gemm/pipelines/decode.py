@@ -141,7 +141,7 @@ class Decode(Pipeline):
 
     @property
     def rates(self) -> DecodeRates:
-        return rates_of(DecodeRates, self.name, self.target.build)
+        return rates_of(DecodeRates, self.name, self.target)
 
     def work(self, sizes: Sizes) -> DecodeWork:
         c, p, multiprocessors = self.config, self.problem, self.target.multiprocessors
@@ -168,6 +168,9 @@ class Decode(Pipeline):
             * self.weight_bytes(c.n, min(sizes.k, c.waves * c.stages * c.k)),
             k_tiles=ceil_div(sizes.k, c.k),
             memory_bytes=self.memory_bytes(sizes),
+            tensor_us=0
+            if self.target.runs_on_hopper
+            else self.tensor_us(m_tiles * fragments * FRAGMENT_TOKENS * sizes.n * sizes.k),
         )
 
     @property

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ck_bquant.gpu.gemm.rates import soft_max
+from ck_bquant.gpu.gemm.rates import Cycles, MemoryTime, soft_max
 
 
 @dataclass(frozen=True)
@@ -27,22 +27,24 @@ class DecodeWork:
     """Of weights, on a multiprocessor."""
     k_tiles: float
     memory_bytes: float
+    tensor_us: float
+    """At the card's peak rate. 0 on an H100, whose tensor cores are never the limit here."""
 
 
 @dataclass(frozen=True)
 class DecodeRates:
-    memory: float
-    weight_issue: float
-    token_issue: float
-    wave_issue: float
-    l2: float
-    chain_instruction: float
+    memory: MemoryTime
+    weight_issue: Cycles
+    token_issue: Cycles
+    wave_issue: Cycles
+    l2: Cycles
+    chain_instruction: Cycles
     shallow_ring: float
     last_round: float
     m_tile: float
     unused_slab: float
-    wave: float
-    stage: float
+    wave: Cycles
+    stage: Cycles
     drain: float
     load_latency: float
     round: float
@@ -56,6 +58,7 @@ class DecodeRates:
         busy = soft_max(
             self.sharpness,
             memory,
+            w.tensor_us,
             w.blocks_per_sm * (w.k_tiles * issue + w.waves * self.wave_issue),
             w.blocks_per_sm * w.k_tiles * w.turn_bytes * self.l2,
             w.rounds * (self.round + w.turns * (chain + self.load_latency / w.stages)),

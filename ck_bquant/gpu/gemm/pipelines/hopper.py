@@ -209,7 +209,7 @@ class Hopper(Pipeline):
 
     @property
     def rates(self) -> HopperRates:
-        return rates_of(HopperRates, self.name, self.target.arch)
+        return rates_of(HopperRates, self.name, self.target)
 
     def work(self, sizes: Sizes) -> HopperWork:
         c, p, layout = self.config, self.problem, self.layout

@@ -41,7 +41,6 @@ from ck_bquant.plan.steps import Chain
 
 _SPLITS = (1, 2, 3, 4, 8)
 _SUM_WAVES = 8
-_FP8_STEP_K = 32
 _WIDEST_WITH_PARTIAL_SUMS = 32
 """Scaling sums costs a multiply for each token, and scaling weights a fixed number for each of K."""
 
@@ -62,7 +61,7 @@ class Multistage(Pipeline):
 
     @staticmethod
     def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
-        return is_tuned_fp8(a)
+        return is_tuned_fp8(a) and not b.has_fine_scales
 
     @staticmethod
     def reads_a_in_place(problem: Problem) -> bool:
@@ -71,7 +70,7 @@ class Multistage(Pipeline):
     @staticmethod
     def needs(problem: Problem, target: Target) -> list[Rule]:
         return [
-            *chunk_copy_needs(problem),
+            *chunk_copy_needs(problem, takes_fine_scales=True),
             (not problem.a_quant and not problem.out_quant, "quantization to run apart"),
         ]
 
@@ -137,6 +136,8 @@ class Multistage(Pipeline):
         p = self.problem
         if self._multiplies_fp8 or self._scales_tokens_by_runs:
             return Scaling.partial_sums
+        if p.b.has_fine_scales:
+            return Scaling.weights
         if p.b.block_k == WHOLE_AXIS:
             return Scaling.final_sums
         may_round = p.a == torch.bfloat16 and not p.exact_weights
@@ -146,10 +147,12 @@ class Multistage(Pipeline):
     def _takes_shortcut(self) -> bool:
         """See include/ck_bquant/numeric/shortcuts.hpp."""
         a, b = self.problem.a, self.problem.b
+        if self.target.is_amd:
+            return False
         if a == torch.float16:
             is_worthwhile = self.scaling is Scaling.partial_sums and self._is_wide
             return is_worthwhile and b.element.is_integer and b.scale_dtype == a
-        is_fp8 = b.element.name == "e4m3" and b.scale_dtype.itemsize > 1 and not self.target.is_amd
+        is_fp8 = b.element.name == "e4m3" and b.scale_dtype.itemsize > 1
         return self.scaling is Scaling.weights and (is_fp8 or self._has_free_scaling)
 
     @property
@@ -207,7 +210,7 @@ class Multistage(Pipeline):
 
     @property
     def rates(self) -> MultistageRates:
-        return rates_of(MultistageRates, self.name, self.target.build)
+        return rates_of(MultistageRates, self.name, self.target)
 
     def work(self, sizes: Sizes) -> MultistageWork:
         c, p, multiprocessors = self.config, self.problem, self.target.multiprocessors
@@ -239,6 +242,7 @@ class Multistage(Pipeline):
             is_split=parts > 0,
             part_bytes=parts * min(c.m, round_up(sizes.m, FRAGMENT_TOKENS)) * c.n * 4,
             memory_bytes=self.memory_bytes(sizes),
+            tensor_us=self.tensor_us(depth * multiprocessors * c.m * c.n * c.k / (1 + self._multiplies_fp8)),
         )
 
     @property
@@ -248,7 +252,7 @@ class Multistage(Pipeline):
         if self._multiplies_fp8:
             return 2.5 * p.b.element.shares_bytes
         is_bf16 = p.a == torch.bfloat16
-        scaling = (self.scaling is Scaling.weights) * (2 - self._has_narrow_scales)
+        scaling = (self.scaling is Scaling.weights and not p.b.has_fine_scales) * (2 - self._has_narrow_scales)
         shortcut = self._takes_shortcut * (-1 if is_bf16 else 1)
         return self.decode_instructions(to_bf16=is_bf16) / 32 + scaling + shortcut
 
@@ -284,7 +288,7 @@ class Multistage(Pipeline):
     def _multiplies_fp8(self) -> bool:
         p, target = self.problem, self.target
         is_native = p.b.element.as_fp8 in target.fp8_elements and not target.is_amd
-        return p.has_token_scales and is_native and p.b.block_k % _FP8_STEP_K == 0
+        return p.has_token_scales and is_native
 
     @property
     def _token_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ck_bquant.gpu.gemm.rates import soft_max
+from ck_bquant.gpu.gemm.rates import Cycles, MemoryTime, soft_max
 
 
 @dataclass(frozen=True)
@@ -30,28 +30,30 @@ class MultistageWork:
     is_split: float
     part_bytes: float
     memory_bytes: float
+    tensor_us: float
+    """Of the busiest multiprocessor, at the card's peak rate."""
 
 
 @dataclass(frozen=True)
 class MultistageRates:
     launch: float
-    memory: float
+    memory: MemoryTime
     tensor: float
-    product_issue: float
-    decode_issue: float
-    scale_issue: float
-    read_issue: float
-    copy_issue: float
-    wave_issue: float
+    product_issue: Cycles
+    decode_issue: Cycles
+    scale_issue: Cycles
+    read_issue: Cycles
+    copy_issue: Cycles
+    wave_issue: Cycles
     few_waves: float
-    barrier: float
-    l2: float
+    barrier: Cycles
+    l2: Cycles
     load_latency: float
     piece: float
-    output: float
-    rank_sum: float
+    output: Cycles
+    rank_sum: Cycles
     split: float
-    part: float
+    part: Cycles
     sharpness: float
 
     def estimate(self, w: MultistageWork) -> float:
@@ -69,7 +71,7 @@ class MultistageRates:
         busy = soft_max(
             self.sharpness,
             w.memory_bytes * self.memory,
-            w.depth * w.products * self.tensor,
+            w.tensor_us * self.tensor,
             w.depth * stage,
             w.depth * w.stage_bytes * self.l2,
             w.depth / w.blocks * self.load_latency / (w.stages - 1),

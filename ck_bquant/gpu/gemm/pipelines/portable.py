@@ -10,10 +10,14 @@ from ck_bquant.formats import E8M0
 from ck_bquant.gpu.gemm.config import Config
 from ck_bquant.gpu.gemm.operands import TUNED_BLOCK_K, KernelProblem, QuantizedType, Sizes
 from ck_bquant.gpu.gemm.pipelines.base import Pipeline, Rule
+from ck_bquant.gpu.gemm.pipelines.portable_costs import PortableRates, PortableWork
+from ck_bquant.gpu.gemm.rates import rates_of
 from ck_bquant.gpu.target import Target
 from ck_bquant.plan.problem import Problem
 
 _TILES = ((16, 64, 64, 4), (32, 64, 64, 4), (64, 64, 32, 4), (16, 128, 32, 4), (64, 128, 32, 8), (128, 128, 32, 8))
+_RESIDENT_WAVES = 12
+"""About as many as its registers let a multiprocessor hold."""
 _MX_STEP_K, _MX_BLOCK_K = 128, 32
 
 
@@ -95,8 +99,21 @@ class Portable(Pipeline):
         return min(self.most_tiles(sizes), self.target.most_threads // self.threads)
 
     def estimate_us(self, sizes: Sizes) -> float:
-        c = self.config
-        tiles = sizes.likely_m_tiles(c.m) * ceil_div(sizes.n, c.n) / self.target.multiprocessors
-        busy_us = (c.m * 0.6 + c.n * 1.4 + c.m * c.n / 128) * c.k / 32_000
-        latency_us = 0.6
-        return 3 + ceil_div(sizes.k, c.k) * (latency_us * max(1, tiles * c.waves / 12) + busy_us * max(1, tiles))
+        return self.rates.estimate(self.work(sizes))
+
+    @property
+    def rates(self) -> PortableRates:
+        return rates_of(PortableRates, self.name, self.target)
+
+    def work(self, sizes: Sizes) -> PortableWork:
+        c, multiprocessors = self.config, self.target.multiprocessors
+        tiles, k_tiles = sizes.likely_m_tiles(c.m) * ceil_div(sizes.n, c.n) / multiprocessors, ceil_div(sizes.k, c.k)
+        depth = k_tiles * c.k * max(1, tiles)
+        return PortableWork(
+            waits=k_tiles * max(1, tiles * c.waves / _RESIDENT_WAVES),
+            tokens=depth * c.m,
+            weights=depth * c.n,
+            products=depth * c.m * c.n,
+            tensor_us=self.tensor_us(depth * c.m * c.n * multiprocessors),
+            memory_bytes=self.memory_bytes(sizes),
+        )

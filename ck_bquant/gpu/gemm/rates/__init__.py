@@ -1,37 +1,42 @@
-"""The rates of the cost models: a JSON file for each architecture, with a section for each pipeline.
+"""The rates of the cost models: a JSON file for each architecture that was timed, with a section for each pipeline.
 
 A model counts a kernel's work, and each limit (tensor cores, instruction issue, L2, memory, latency) turns a count
 into microseconds. The longest time wins, softly. `ck-bquant fit` writes the files, and passes arrays
 for the counts.
+
+An architecture without a section borrows the H100's. A rate's type then says which published figure converts it.
 """
 
 import functools
 import json
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
-from ck_bquant.gpu.target import parts_of
+from ck_bquant.gpu.gemm.rates.cards import card_of
+from ck_bquant.gpu.target import Target
 
 Rates = TypeVar("Rates")
+Cycles = Annotated[float, "ghz"]
+"""Microseconds that a multiprocessor takes for something, at its clock."""
+MemoryTime = Annotated[float, "memory_tb_per_s"]
 
 FOLDER = Path(__file__).parent
-_FALLBACK = "sm_90a"
-"""Its rates rank configs on the architectures that have no file."""
+_LENDER = Target.named("sm_90a")
 
 
-def rates_of(kind: Callable[..., Rates], pipeline: str, arch: str) -> Rates:
-    return cast(Rates, _read(kind, pipeline, arch))
+def rates_of(kind: Callable[..., Rates], pipeline: str, target: Target) -> Rates:
+    return cast(Rates, _read(kind, pipeline, target))
 
 
-def path_of(arch: str) -> Path:
-    return FOLDER / f"{arch}.json"
+def path_of(build: str) -> Path:
+    return FOLDER / f"{build}.json"
 
 
-def stored(arch: str) -> dict[str, dict[str, float]]:
+def stored(build: str = _LENDER.build) -> dict[str, Any]:
     """By pipeline."""
-    path = next(path for path in map(path_of, (arch, parts_of(arch)[1], _FALLBACK)) if path.exists())
-    sections: dict[str, dict[str, float]] = json.loads(path.read_text())
+    sections: dict[str, Any] = json.loads(path_of(build).read_text()) if path_of(build).exists() else {}
     return sections
 
 
@@ -41,8 +46,15 @@ def forget() -> None:
 
 
 @functools.cache
-def _read(kind: Callable[..., object], pipeline: str, arch: str) -> object:
-    return kind(**stored(arch)[pipeline])
+def _read(kind: Any, pipeline: str, target: Target) -> object:
+    for build in (target.build, target.host or target.arch):
+        if section := stored(build).get(pipeline):
+            return kind(**section)
+    section, lender, card = stored()[pipeline], card_of(_LENDER), card_of(target)
+    for field in fields(kind):
+        for figure in getattr(field.type, "__metadata__", ()):
+            section[field.name] *= getattr(lender, figure) / getattr(card, figure)
+    return kind(**section)
 
 
 def soft_max(sharpness: float, *times: float) -> float:

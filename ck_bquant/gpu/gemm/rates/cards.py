@@ -27,6 +27,10 @@ class Card:
         return self.dense_tflops * 1e6
 
     @property
+    def wave_operations_per_us(self) -> float:
+        return self.wave_tflops * 1e6
+
+    @property
     def memory_bytes_per_us(self) -> float:
         return self.memory_tb_per_s * 1e6
 

@@ -66,7 +66,7 @@ class Loop {
     }
     arch::wait_for_copies<0>();
     arch::sync_block();
-    if (way.takes_shortcut && holds_for_any_thread(source.refusals, ring)) return false;
+    if (way.takes_shortcut && holds_for_any_thread(source.refusals(), ring)) return false;
     finish(sums, args, work, place);
     return true;
   }
@@ -135,6 +135,8 @@ class Loop {
       float& factor = row_factors[atom][row];
       if constexpr (policy.multiplies_fp8) {
         factor = fp8_factor<typename L::Element, policy.normal_codes>;
+      } else if constexpr (has_fine_scales<typename L::B>) {
+        factor = exact_scale_factor;
       } else if constexpr (way.takes_shortcut) {
         factor = L::Quick::factor(row % 2);
       } else {

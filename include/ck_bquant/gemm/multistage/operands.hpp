@@ -60,25 +60,18 @@ class Operands {
   }
 
   // Reads what weights() needs for step `first` and the next.
-  CK_DEVICE void fetch(const Stage& stage, int first) {
+  CK_DEVICE void fetch(Stage& stage, int first) {
     CK_UNROLL
     for (int atom = 0; atom < L::atoms; ++atom) {
-      const u32 half = atom % L::halves, first_slab = place.first_slab(atom / L::halves);
-      const u32 slab = first_slab + Atom::lane_slab();
+      const u32 half = atom % L::halves, slab = place.first_slab(atom / L::halves) + Atom::lane_slab();
       if (first % fetched_steps == 0) load_codes(codes[atom], stage.weights[half][place.rank], slab, first);
-      CK_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const auto* in_half = stage.row_scales[run_of(first + i)] + half * L::half_rows;
-        if (decodes_with_blocks) {
-          const bool is_new = (first + i) % run_steps == 0;
-          blocks[i][atom] = is_new ? view_as<RowPair>(in_half + L::Weights::even_row(slab)) : blocks[1 - i][atom];
-        }
+      const u32 even_row = half * L::half_rows + L::Weights::even_row(slab);
+      if constexpr (has_fine_scales<B>) {
+        fine_scales[atom] =
+            Reader::template load_fine_scales<2>(stage.row_scales, even_row, place.rank * steps + first);
+      } else {
         CK_UNROLL
-        for (int row = 0; row < Atom::lane_rows && ends_run(first + i); row += 2) {
-          const RowPair pair = view_as<RowPair>(in_half + first_slab * slab_rows + Atom::row(row));
-          scales[i][atom][row] = has_odd_row_first() ? pair[1].scale : pair[0].scale;
-          scales[i][atom][row + 1] = has_odd_row_first() ? pair[0].scale : pair[1].scale;
-        }
+        for (int i = 0; i < 2; ++i) fetch_scales(stage.row_scales[run_of(first + i)], atom, even_row, first + i);
       }
     }
   }
@@ -89,7 +82,7 @@ class Operands {
     for (int atom = 0; atom < L::atoms; ++atom) {
       CK_UNROLL
       for (int r = 0; r < 4; ++r) {
-        result.values[atom][r] = decoded(codes[atom][at % fetched_steps][r], r % 2, blocks[at % 2][atom][r % 2]);
+        result.values[atom][r] = decoded(codes[atom][at % fetched_steps][r], atom, at, r % 2);
         arch::pin(result.values[atom][r]);
       }
       result.scales[atom] = scales[at % 2][atom];
@@ -124,25 +117,46 @@ class Operands {
     }
   }
 
-  static CK_DEVICE u32 decoded(u32 pair, bool is_odd_row, const typename L::RowScale& block) {
+  CK_DEVICE void fetch_scales(const typename L::RowScale* of_run, int atom, u32 even_row, int at) {
+    if constexpr (decodes_with_blocks)
+      blocks[at % 2][atom] = at % run_steps == 0 ? view_as<RowPair>(of_run + even_row) : blocks[1 - at % 2][atom];
+    const u32 first_row = atom % L::halves * L::half_rows + place.first_slab(atom / L::halves) * slab_rows;
+    CK_UNROLL
+    for (int row = 0; row < Atom::lane_rows && ends_run(at); row += 2) {
+      const RowPair pair = view_as<RowPair>(of_run + first_row + Atom::row(row));
+      scales[at % 2][atom][row] = has_odd_row_first() ? pair[1].scale : pair[0].scale;
+      scales[at % 2][atom][row + 1] = has_odd_row_first() ? pair[0].scale : pair[1].scale;
+    }
+  }
+
+  CK_DEVICE u32 decoded(u32 pair, int atom, int at, int row) const {
+    using T = typename L::Decoded;
+    const auto& block = blocks[at % 2][atom][row];
     if constexpr (policy.multiplies_fp8) {
       return decode_quad<Element, B::has_zeros, policy.normal_codes>(pair, block.zero);
+    } else if constexpr (has_fine_scales<B>) {
+      return as_token(decode_exactly_scaled_pair<T, Element>(pair, row, fine_scales[atom][at % 2]), 1);
     } else if constexpr (way.takes_shortcut) {
-      return L::Quick::decode(pair, is_odd_row, block.zero, bit_cast<u32>(block.scale));
-    } else if constexpr (!is_same<typename L::Decoded, typename L::Token>) {
-      const auto values = arch::unpack_fp16_pair(decode_pair<fp16, Element>(pair, is_odd_row, block.zero));
-      const float scale = way.scaling == Scaling::weights ? block.scale : 1;
-      return arch::pack_pair<bf16>(values[0] * scale, values[1] * scale);
-    } else if constexpr (way.scaling == Scaling::weights) {
-      return decode_scaled_pair<Element, typename B::Scale>(pair, is_odd_row, block.zero, block.scale);
+      return L::Quick::decode(pair, row, block.zero, bit_cast<u32>(block.scale));
+    } else if constexpr (way.scaling == Scaling::weights && is_same<T, bf16>) {
+      return decode_scaled_pair<Element, typename B::Scale>(pair, row, block.zero, block.scale);
     } else {
-      return decode_pair<typename L::Token, Element>(pair, is_odd_row, block.zero);
+      return as_token(decode_pair<T, Element>(pair, row, block.zero),
+                      way.scaling == Scaling::weights ? block.scale : 1);
     }
+  }
+
+  // Only a pair that changes its type takes a scale here.
+  static CK_DEVICE u32 as_token(u32 pair, float scale) {
+    if constexpr (is_same<typename L::Decoded, typename L::Token>) return pair;
+    const auto values = arch::unpack_fp16_pair(pair);
+    return arch::pack_pair<bf16>(values[0] * scale, values[1] * scale);
   }
 
   typename L::Place place;
   u32 own_token;
   WeightFragment codes[L::atoms][fetched_steps];
+  Vector<u32, 2> fine_scales[L::atoms];
   RowPair blocks[2][L::atoms] = {};
   Vector<float, Atom::lane_rows> scales[2][L::atoms] = {};
 };

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "ck_bquant/gemm/matrices.hpp"
-#include "ck_bquant/gemm/multistage/tiling.hpp"
-#include "ck_bquant/tile/scale_stream.hpp"
+#include "ck_bquant/gemm/multistage/row_scales.hpp"
 
 namespace ck_bquant::multistage {
 
@@ -29,13 +28,12 @@ class Source {
   using Conversion = conditional<is_same<StoredToken, typename L::Token>, Unconverted, WidenedToFp16<StoredToken>>;
   static constexpr TileShape tile = policy.tile;
 
-  // Scales have any strides and dtype, so they travel through registers, a row or a token to a thread.
-  static constexpr int rows = L::rings_row_scales ? ceil_div(tile.n, L::threads) : 0;
+  // Tokens' scales travel as the rows' do, one to a thread.
   static constexpr int tokens = L::scales_tokens_by_runs ? ceil_div(tile.m, L::threads) : 0;
-  using RowStream = ScaleStream<B, rows, L::scale_runs, L::scale_k>;
+  using Rows = RowScales<Problem, policy, way>;
   using TokenStream = ScaleStream<typename L::A, tokens, L::scale_runs, L::scale_k>;
   struct Scales {
-    typename RowStream::Batch rows;
+    typename Rows::Batch rows;
     typename TokenStream::Batch tokens;
   };
 
@@ -44,10 +42,7 @@ class Source {
   CK_DEVICE Source(const GemmArgs& args, const Work& work)
       : thread(only_now(arch::thread_index())),
         token_window(token_matrix<StoredToken>(args, work), thread),
-        row_stream([&](int r) {
-          const u32 row = min<u32>(own(r), tile.n - 1);
-          return WorkWeights<B>{args, work}.scale_cursor(row / L::half_rows, row % L::half_rows, work.k);
-        }),
+        row_scales(args, work, thread),
         token_stream([&](int t) {
           return ScaleCursor<typename L::A>(args.a_scales, {}, {work.m + min<int>(own(t), tile.m - 1), work.k},
                                             {work.m_end, work.k_end});
@@ -80,8 +75,7 @@ class Source {
     store(scales, stage);
   }
 
-  // Whether the shortcut did not allow one of this thread's scales.
-  u32 refusals = 0;
+  CK_DEVICE u32 refusals() const { return row_scales.refusals; }
 
  private:
   CK_DEVICE u32 own(int turn) const { return turn * L::threads + thread; }
@@ -99,27 +93,15 @@ class Source {
     arch::commit_copies();
   }
 
-  // A scale has only one stage's time to arrive, which is enough from L2 but not from memory.
   CK_DEVICE void load(Scales& batch) {
-    row_stream.load(batch.rows);
+    row_scales.load(batch.rows);
     token_stream.load(batch.tokens);
-    row_stream.prefetch(thread, 2);
   }
 
   CK_DEVICE void store(const Scales& batch, Stage& stage) {
+    row_scales.store(batch.rows, stage);
     CK_UNROLL
     for (int run = 0; run < L::scale_runs; ++run) {
-      CK_UNROLL
-      for (int r = 0; r < rows; ++r) {
-        auto block = batch.rows.at(run, r);
-        if constexpr (way.takes_shortcut) {
-          refusals |= !L::Quick::allows(block.scale);
-          block.scale = bit_cast<float>(L::Quick::prepared(block.scale));
-        } else if constexpr (way.scaling == Scaling::weights && arch::has_bf16_pairs) {
-          block.scale = spread_scale<typename B::Scale>(block.scale);
-        }
-        if ((r + 1) * L::threads <= tile.n || own(r) < tile.n) stage.row_scales[run][own(r)] = block;
-      }
       CK_UNROLL
       for (int t = 0; t < tokens; ++t) {
         if (own(t) < tile.m) stage.token_scales[run][own(t)] = batch.tokens.at(run, t).scale;
@@ -131,7 +113,7 @@ class Source {
   u32 thread;
   WeightWindow weight_windows[L::halves];
   BlockWindow<TilesInARow<typename L::Tokens, policy.waves_k>, L::threads, Conversion> token_window;
-  RowStream row_stream;
+  Rows row_scales;
   TokenStream token_stream;
   Scales scales;
 };

@@ -4,6 +4,7 @@
 #include "ck_bquant/gemm/problem.hpp"
 #include "ck_bquant/numeric/shortcuts.hpp"
 #include "ck_bquant/tile/block_window.hpp"
+#include "ck_bquant/tile/fine_scales.hpp"
 #include "ck_bquant/tile/matrix_atom.hpp"
 #include "ck_bquant/tile/weight_tile.hpp"
 
@@ -92,7 +93,7 @@ struct Tiling {
     u8 tokens[policy.waves_k][Tokens::bytes];
     u8 weights[halves][policy.waves_k][Weights::Tile::bytes];
     // Rows count through the first half of B and then the second.
-    alignas(16) RowScale row_scales[scale_runs][tile.n];
+    alignas(16) conditional<has_fine_scales<B>, FineScaleTile<tile.n, tile.k>, RowScale[scale_runs][tile.n]> row_scales;
     float token_scales[scale_runs][scales_tokens_by_runs ? tile.m : 1];
   };
 };
