@@ -46,6 +46,7 @@ template <int pending_groups>
 CK_DEVICE void wait_for_copies() {}
 
 // Shared templates name these, in branches that only NVIDIA's GPUs take.
+CK_DEVICE bool any_in_block(bool condition);
 CK_DEVICE void copy_async(void* shared, const void* global, bool valid);
 CK_DEVICE u32 halves_with_magnitude(u32 pair, u32 magnitudes);
 template <bool transpose = false>

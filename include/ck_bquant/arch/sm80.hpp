@@ -34,6 +34,8 @@ CK_DEVICE int block_count() { return gridDim.x; }
 // As a failed assertion, which the next wait for the device reports.
 CK_DEVICE void abort_kernel(const char* why) { __assertfail(why, "ck_bquant", 0, "", 1); }
 CK_DEVICE void sync_block() { __syncthreads(); }
+// sync_block(), which also says whether any thread has the condition. The vote tells the compiler that lanes agree.
+CK_DEVICE bool any_in_block(bool condition) { return __any_sync(~0u, __syncthreads_or(condition)); }
 CK_DEVICE void sync_wave() { __syncwarp(); }
 
 // Exchanges within a wave, which all of its lanes call together.
@@ -93,11 +95,17 @@ CK_DEVICE void store_if(bool condition, T* place, T value) {
   if constexpr (sizeof(T) == sizeof(Bits))                                                                    \
   asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global." type " [%1], %2;}" ::"r"(u32(condition)), \
                "l"(place), constraint(bit_cast<Bits>(value)))
-  static_assert(sizeof(T) == 2 || sizeof(T) == 4 || sizeof(T) == 8);
+  static_assert(sizeof(T) == 2 || sizeof(T) == 4 || sizeof(T) == 8 || sizeof(T) == 16);
   CK_STORE(u16, "b16", "h");
   CK_STORE(u32, "b32", "r");
   CK_STORE(u64, "b64", "l");
 #undef CK_STORE
+  if constexpr (sizeof(T) == 16) {
+    const auto words = bit_cast<Vector<u32, 4>>(value);
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(u32(condition)),
+        "l"(place), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  }
 }
 
 // Starts copying 16 aligned bytes from global to shared memory, or writing zeros there unless `valid`.

@@ -35,15 +35,16 @@ class MultistagePipeline {
       if constexpr (policy.takes_shortcut) is_summed = try_to_sum<multistage::quick_try>(sums, args.gemm, work, wave);
       if (!is_summed) try_to_sum<multistage::usual_try(policy)>(sums, args.gemm, work, wave);
       const typename L::Place place(multistage::only_now(wave));
-      Writer::add_up_ranks(sums, place, memory);
+      typename Writer::Share own;
+      Writer::add_up_ranks(own, sums, place, memory);
       if constexpr (!Scheduler::is_grouped) {
         if (scheduler.is_part()) {
-          auto* parts = static_cast<typename Writer::Part*>(args.schedule.parts);
-          if (place.rank == 0) Writer::store_part(sums, work, place, parts[scheduler.part()]);
+          Writer::store_part(own, work, place,
+                             static_cast<typename Writer::Part*>(args.schedule.parts)[scheduler.part()]);
           continue;
         }
       }
-      Writer::write(sums, args.gemm, work, place, memory);
+      Writer::write(own, args.gemm, work, place, memory);
     }
   }
 

@@ -1,7 +1,8 @@
 // A window that a whole block slides along the rows of a matrix, copying each position into shared memory.
 //
-// A copy is start(), other work, and finish(). Where the GPU has asynchronous copies, they carry the bytes, and the
-// caller commits and awaits them. Elsewhere, and where the bytes are converted, they wait in registers until finish().
+// A position is a start() for each copy, other work, and finish(). Where the GPU has asynchronous copies, they carry
+// the bytes, and the caller commits and awaits them. Elsewhere, and where the bytes are converted, they wait in
+// registers until finish().
 #pragma once
 
 #include "ck_bquant/tile/tile_window.hpp"
@@ -40,9 +41,10 @@ class BlockWindow {
     return gcd(gcd(count, threads), Tiles::even_bytes / 16 / growth);
   }();
   static constexpr int pass_rows = threads / row_threads, columns = chunks_per_row / row_threads;
-  static constexpr int copies = ceil_div(Tiles::rows, pass_rows) * columns;
 
  public:
+  static constexpr int copies = ceil_div(Tiles::rows, pass_rows) * columns;  // of each thread
+
   BlockWindow() = default;
 
   CK_DEVICE BlockWindow(const ByteMatrix& matrix, u32 thread)
@@ -56,20 +58,16 @@ class BlockWindow {
     arch::pin(chunks_left);
   }
 
-  // The `part`-th share of the copies. Past the matrix the tiles get zeros.
-  CK_DEVICE void start(u8* tiles, int part = 0, int parts = 1) {
-    CK_UNROLL
-    for (int i = 0; i < copies; ++i) {
-      if (i * parts / copies != part) continue;
-      const int pass = i / columns, chunk = i % columns * row_threads;
-      const bool is_inside = pass * pass_rows < rows_left && chunk < chunks_left;
-      const u8* from = source + pass * pass_bytes + chunk * 16;
-      if constexpr (is_asynchronous) {
-        if (has_place(i)) arch::copy_async(tiles + place(i, 0), from, is_inside);
-      } else {
-        waiting[i] = {};
-        if (is_inside && has_place(i)) waiting[i] = view_as<Chunk>(from);
-      }
+  // Past the matrix the tiles get zeros.
+  CK_DEVICE void start(u8* tiles, int copy) {
+    const int pass = copy / columns, chunk = copy % columns * row_threads;
+    const bool is_inside = pass * pass_rows < rows_left && chunk < chunks_left;
+    const u8* from = source + pass * pass_bytes + chunk * 16;
+    if constexpr (is_asynchronous) {
+      if (has_place(copy)) arch::copy_async(tiles + place(copy, 0), from, is_inside);
+    } else {
+      waiting[copy] = {};
+      if (is_inside && has_place(copy)) waiting[copy] = view_as<Chunk>(from);
     }
   }
 

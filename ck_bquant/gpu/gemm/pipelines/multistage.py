@@ -113,7 +113,10 @@ class Multistage(Pipeline):
     @property
     def shared_bytes(self) -> int:
         c = self.config
-        return max(c.stages * self._stage_bytes, (c.waves_k - 1) * c.m * c.n * 4, self._stages_out * self._out_bytes)
+        # The waves along K each take over a share of the tokens, in whole atoms.
+        share = round_up(ceil_div(c.m // c.waves_m, c.waves_k), self._atom[1])
+        letters = (c.waves_k - 1) * round_up(c.m // c.waves_m, share) * c.waves_m * c.n * 4
+        return max(c.stages * self._stage_bytes, letters, self._stages_out * self._out_bytes)
 
     def policy_fields(self) -> Mapping[str, int | str]:
         c = self.config

@@ -128,6 +128,7 @@ struct Block {
   std::vector<Wave> waves;
   Meeting barriers[16];
   std::map<u32, Mbarrier> mbarriers;
+  bool any_has_condition = false;
   bool waited_for_previous_kernel = false;
   bool copied_global_memory = false;
   bool published_to_copy_engine = false;

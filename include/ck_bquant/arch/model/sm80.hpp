@@ -50,6 +50,7 @@ int block_index();
 int block_count();
 void abort_kernel(const char* why);
 void sync_block();
+bool any_in_block(bool condition);
 void sync_wave();
 
 u32 value_of_lane(u32 value, int lane);

@@ -146,6 +146,17 @@ void sync_block() {
   meet("sync_block", self->block->barriers[0], self->block->live_threads);
 }
 
+bool any_in_block(bool condition) {
+  bool& any = self->block->any_has_condition;
+  any |= condition;
+  sync_block();
+  const bool result = any;
+  sync_block();
+  any = false;
+  sync_block();
+  return result;
+}
+
 void sync_named_barrier(int id, int threads) {
   meet("sync_named_barrier", named_barrier("sync_named_barrier", id, threads), threads);
 }

@@ -16,31 +16,64 @@ class Loop {
   using Sums = typename L::Sums;
   using Stage = typename L::Stage;
   using Operands = multistage::Operands<Problem, policy, way>;
+  using Source = multistage::Source<Problem, policy, way>;
   using Weights = typename Operands::Weights;
 
   // Eight sums in turn cover the instruction's latency. Fewer leave more registers.
-  static constexpr int turn_sums = way.has_short_runs ? 2 : sizeof(Sums) / sizeof(float) > 128 ? 4 : 8;
+  static constexpr int turn_sums = way.is_second || sizeof(Sums) > 128 * sizeof(float) ? 4 : 8;
   static constexpr int groups = ceil_div(L::fragments, ceil_div(turn_sums, L::atoms));
   static constexpr int group_fragments = ceil_div(L::fragments, groups);
   static constexpr int turns = Operands::steps / 2 * groups;
-  static constexpr int copying_turns = max(1, turns / 2);
+  // A burst of copies would hold up the reads behind it. But with two stages, they must land within this one.
+  static constexpr int copying_turns = max(1, policy.stages > 2 ? turns - 1 : turns / 2);
   using Group = Vector<typename Operands::Tokens, group_fragments>;
 
  public:
   // `sums` starts at zero. Afterwards no thread uses the ring. False if the shortcut failed, and left wrong sums.
   static CK_DEVICE bool accumulate(Sums& sums, const GemmArgs& args, const Work& work, typename L::Place place,
-                                   Stage* ring) {
-    Source<Problem, policy, way> source(args, work);
+                                   Stage* stages) {
+    Ring ring{Source(args, work), stages};
     arch::wait_for_previous_kernel();
-    source.fill(ring);
+    ring.source.fill(stages);
     arch::let_next_kernel_start();
     await_oldest_stage();
+    if constexpr (way.is_second) {
+      run_plainly(sums, work, Operands(place), ring);
+    } else {
+      run(sums, work, Operands(place), ring);
+    }
+    arch::wait_for_copies<0>();
+    if constexpr (way.takes_shortcut) {
+      if (arch::any_in_block(ring.source.refusals())) return false;
+    } else {
+      arch::sync_block();
+    }
+    finish(sums, args, work, place);
+    return true;
+  }
 
-    Operands operands(place);
-    u32 reading = 0, writing = (policy.stages - 1) * sizeof(Stage);
-    const auto stage_at = [&](u32 offset) -> Stage& { return view_as<Stage>(reinterpret_cast<u8*>(ring) + offset); };
-    operands.fetch(stage_at(reading), 0);
-    Group tokens = tokens_of(operands, stage_at(reading), 0);
+ private:
+  struct Ring {
+    Source source;
+    Stage* stages;
+    u32 read_offset = 0, write_offset = (policy.stages - 1) * sizeof(Stage);
+
+    CK_DEVICE Stage& at(u32 offset) const { return view_as<Stage>(reinterpret_cast<u8*>(stages) + offset); }
+    CK_DEVICE Stage& current() const { return at(read_offset); }
+    CK_DEVICE void start_copies(int part, int parts) { source.start(at(write_offset), part, parts); }
+
+    // Nothing more may be read from the current stage.
+    CK_DEVICE void advance() {
+      source.finish(at(write_offset));
+      await_oldest_stage();
+      write_offset = read_offset;
+      read_offset = read_offset == (policy.stages - 1) * sizeof(Stage) ? 0 : read_offset + sizeof(Stage);
+    }
+  };
+
+  static CK_DEVICE void run(Sums& sums, const Work& work, Operands operands, Ring& ring) {
+    operands.fetch(ring.current(), 0);
+    Group tokens = tokens_of(operands, ring.current(), 0);
     Weights weights[2] = {operands.weights(0)};
     CK_UNROLL_BY(1)
     for (int k = work.k; k < work.k_end; k += policy.tile.k) {
@@ -49,39 +82,36 @@ class Loop {
       for (int turn = 0; turn < turns; ++turn) {
         const int next = (turn + 1) % turns, step = turn / groups * 2, next_step = (step + 2) % Operands::steps;
         if (turn % groups == 0) weights[1] = operands.weights(step + 1);
-        if (turn < copying_turns) source.start(stage_at(writing), turn, copying_turns);
-        if (next == 0) {
-          source.finish(stage_at(writing));
-          await_oldest_stage();
-          writing = reading;
-          reading = reading == (policy.stages - 1) * sizeof(Stage) ? 0 : reading + sizeof(Stage);
-        }
-        if (next_step ? turn % groups == max(0, groups - 2) : next == 0) operands.fetch(stage_at(reading), next_step);
-        const Group next_tokens = tokens_of(operands, stage_at(reading), next);
+        if (turn < copying_turns) ring.start_copies(turn, copying_turns);
+        if (next == 0) ring.advance();
+        if (next_step ? turn % groups == max(0, groups - 2) : next == 0) operands.fetch(ring.current(), next_step);
+        const Group next_tokens = tokens_of(operands, ring.current(), next);
         multiply(sums, partial, weights, tokens, turn);
         if (next % groups == 0) weights[0] = operands.weights(next_step);
         tokens = next_tokens;
         arch::fence_schedule();  // or the assembler would start many reads at once, and run out of registers
       }
     }
-    arch::wait_for_copies<0>();
-    arch::sync_block();
-    if (way.takes_shortcut && holds_for_any_thread(source.refusals(), ring)) return false;
-    finish(sums, args, work, place);
-    return true;
   }
 
- private:
-  static CK_DEVICE bool holds_for_any_thread(u32 condition, void* memory) {
-    auto& by_wave = view_as<Vector<u32, policy.waves>>(memory);
-    const u32 count = arch::wave_sum(condition);
-    if (arch::lane_index() == 0) by_wave[u32(arch::thread_index()) / arch::wave_size] = count;
-    arch::sync_block();
-    u32 any = 0;
-    CK_UNROLL
-    for (int wave = 0; wave < policy.waves; ++wave) any |= by_wave[wave];
-    arch::sync_block();
-    return any;
+  // With little code and few registers, as it hardly ever runs.
+  static CK_DEVICE void run_plainly(Sums& sums, const Work& work, Operands operands, Ring& ring) {
+    CK_UNROLL_BY(1)
+    for (int k = work.k; k < work.k_end; k += policy.tile.k) {
+      ring.start_copies(0, 1);
+      CK_UNROLL_BY(1)
+      for (u32 pair = 0; pair < Operands::steps / 2; ++pair) {
+        operands.fetch(ring.current(), 2 * pair);
+        const Weights weights[2] = {operands.weights(0), operands.weights(1)};
+        Sums partial;
+        CK_UNROLL
+        for (int group = 0; group < groups; ++group) {
+          multiply(sums, partial, weights, tokens_of(operands, ring.current(), group, 2 * pair), group);
+          arch::fence_schedule();
+        }
+      }
+      ring.advance();
+    }
   }
 
   static CK_DEVICE void await_oldest_stage() {
@@ -91,12 +121,12 @@ class Loop {
 
   static constexpr int fragment_of(int turn, int i) { return turn % groups * group_fragments + i; }
 
-  static CK_DEVICE Group tokens_of(const Operands& operands, const Stage& stage, int turn) {
+  static CK_DEVICE Group tokens_of(const Operands& operands, const Stage& stage, int turn, int more_steps = 0) {
     Group group{};
     CK_UNROLL
     for (int i = 0; i < group_fragments; ++i) {
       if (fragment_of(turn, i) < L::fragments)
-        group[i] = operands.tokens(stage, fragment_of(turn, i), turn / groups * 2);
+        group[i] = operands.tokens(stage, fragment_of(turn, i), turn / groups * 2 + more_steps);
     }
     return group;
   }

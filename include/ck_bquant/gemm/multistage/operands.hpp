@@ -21,7 +21,7 @@ class Operands {
   using Fp8Reader = Fp8WeightReader<Element, Problem::layouts.b, L::half_rows, L::wave_k>;
 
   // A whole unit of shuffled codes reads faster, but holds more registers.
-  static constexpr bool has_room = sizeof(typename L::Sums) <= 64 * sizeof(float);
+  static constexpr bool has_room = !way.is_second && sizeof(typename L::Sums) <= 64 * sizeof(float);
   static constexpr int fetched_steps = is_shuffled && !policy.multiplies_fp8 && has_room ? shuffle::unit_steps : 2;
   static constexpr bool decodes_with_blocks = B::has_zeros || way.scaling == Scaling::weights;
   static constexpr bool has_runs = way.scaling == Scaling::partial_sums;
@@ -29,9 +29,7 @@ class Operands {
  public:
   static constexpr int step = 32 / sizeof(typename L::Token), steps = L::wave_k / step;
   // The FP8 instruction keeps few bits of a sum.
-  static constexpr int longest_run = way.has_short_runs && has_runs ? 2 * step
-                                     : policy.multiplies_fp8        ? 128
-                                                                    : L::wave_k;
+  static constexpr int longest_run = way.is_second ? 2 * step : policy.multiplies_fp8 ? 128 : L::wave_k;
   static constexpr int run_steps = min(min(L::scale_k, L::wave_k), longest_run) / step;
 
   // A run's scales are there with its last step.
@@ -56,16 +54,21 @@ class Operands {
     const Coordinate own =
         has_plain_order ? Coordinate{int(Atom::lane_token()), int(index_in_quad()) * 16} : Atom::token_source();
     own_token = place.rank * L::Tokens::bytes + L::Tokens::offset(place.first_token(0) + own.row, own.k);
-    arch::pin(own_token);  // the compiler would turn sums with it into ORs, which no load takes as its offset
+    own_slab = place.rank * L::Weights::Tile::bytes + offset_of_slab(place.first_slab(0) + Atom::lane_slab());
+    own_row = L::Weights::even_row(place.first_slab(0) + Atom::lane_slab());
+    // The compiler would turn sums with these into ORs, which no load takes as its offset.
+    arch::pin(own_token);
+    arch::pin(own_row);
   }
 
   // Reads what weights() needs for step `first` and the next.
   CK_DEVICE void fetch(Stage& stage, int first) {
     CK_UNROLL
     for (int atom = 0; atom < L::atoms; ++atom) {
-      const u32 half = atom % L::halves, slab = place.first_slab(atom / L::halves) + Atom::lane_slab();
-      if (first % fetched_steps == 0) load_codes(codes[atom], stage.weights[half][place.rank], slab, first);
-      const u32 even_row = half * L::half_rows + L::Weights::even_row(slab);
+      const u32 half = atom % L::halves, slabs_on = atom / L::halves * Atom::slabs;
+      const u8* slab = stage.weights[half][0] + own_slab + offset_of_slab(slabs_on);
+      if (first % fetched_steps == 0) load_codes(codes[atom], slab, first);
+      const u32 even_row = own_row + half * L::half_rows + slabs_on * slab_rows;
       if constexpr (has_fine_scales<B>) {
         fine_scales[atom] =
             Reader::template load_fine_scales<2>(stage.row_scales, even_row, place.rank * steps + first);
@@ -107,13 +110,17 @@ class Operands {
  private:
   using RowPair = Vector<typename L::RowScale, 2>;
 
+  static CK_DEVICE u32 offset_of_slab(u32 slab) {
+    return L::Weights::Tile::offset(L::Weights::tile_row(slab * slab_rows), 0);
+  }
+
   CK_DEVICE u32 run_of(int at) const { return place.rank * L::wave_k / L::scale_k + at * step / L::scale_k; }
 
-  static CK_DEVICE void load_codes(WeightFragment (&to)[fetched_steps], const u8* tile, u32 slab, int first) {
+  static CK_DEVICE void load_codes(WeightFragment (&to)[fetched_steps], const u8* slab, int first) {
     if constexpr (policy.multiplies_fp8) {
-      Fp8Reader::load(to, tile, slab, first);
+      Fp8Reader::load(to, slab, 0, first);
     } else {
-      Reader::load_codes(to, tile, slab, first);
+      Reader::load_codes(to, slab, 0, first);
     }
   }
 
@@ -154,7 +161,7 @@ class Operands {
   }
 
   typename L::Place place;
-  u32 own_token;
+  u32 own_token, own_slab, own_row;
   WeightFragment codes[L::atoms][fetched_steps];
   Vector<u32, 2> fine_scales[L::atoms];
   RowPair blocks[2][L::atoms] = {};

@@ -1,5 +1,5 @@
 // A thread's share of B's scales, on their way into the ring. They have any strides and dtype, so they travel through
-// registers, and have only one stage's time to arrive. That is enough from L2 but not from memory.
+// registers, and have only one stage's time to arrive. From memory, that takes a long stage.
 #pragma once
 
 #include "ck_bquant/gemm/multistage/tiling.hpp"
@@ -7,7 +7,9 @@
 
 namespace ck_bquant::multistage {
 
-inline constexpr int prefetched_stages = 2;
+// How far ahead L2 is asked for them, if at all.
+template <Policy policy>
+inline constexpr int prefetched_stages = policy.tile.m * policy.tile.n * policy.tile.k < (1 << 21) ? 2 : 0;
 
 // A row to a thread.
 template <class Problem, Policy policy, Try way>
@@ -28,7 +30,7 @@ class RowScales {
 
   CK_DEVICE void load(Batch& batch) {
     stream.load(batch);
-    stream.prefetch(thread, prefetched_stages);
+    if constexpr (prefetched_stages<policy> > 0) stream.prefetch(thread, prefetched_stages<policy>);
   }
 
   CK_DEVICE void store(const Batch& batch, typename L::Stage& stage) {
@@ -76,7 +78,7 @@ class RowScales<Problem, policy, way> {
 
   CK_DEVICE void load(Batch& batch) {
     stream.load(batch, policy.tile.k);
-    stream.prefetch(prefetched_stages * policy.tile.k);
+    if constexpr (prefetched_stages<policy> > 0) stream.prefetch(prefetched_stages<policy> * policy.tile.k);
   }
 
   CK_DEVICE void store(const Batch& batch, typename L::Stage& stage) const {

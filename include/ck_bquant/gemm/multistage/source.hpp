@@ -26,6 +26,8 @@ class Source {
   using Weights = typename L::Weights;
   using StoredToken = typename L::StoredToken;
   using Conversion = conditional<is_same<StoredToken, typename L::Token>, Unconverted, WidenedToFp16<StoredToken>>;
+  using WeightWindow = BlockWindow<TilesInARow<typename Weights::Tile, policy.waves_k>, L::threads>;
+  using TokenWindow = BlockWindow<TilesInARow<typename L::Tokens, policy.waves_k>, L::threads, Conversion>;
   static constexpr TileShape tile = policy.tile;
 
   // Tokens' scales travel as the rows' do, one to a thread.
@@ -52,13 +54,14 @@ class Source {
       weight_windows[half] = WeightWindow(weight_matrix<B, Weights>(args, work, half), thread);
   }
 
-  // Starts all stages but the last, as a group of copies each.
+  // Starts all stages but the last, as a group of copies each. Scales go first, or they would arrive after all of them.
   CK_DEVICE void fill(Stage* ring) {
     Scales first[policy.stages - 1];
     CK_UNROLL
+    for (int s = 0; s < policy.stages - 1; ++s) load(first[s]);
+    CK_UNROLL_BY(1)
     for (int s = 0; s < policy.stages - 1; ++s) {
       start_tiles(ring[s], 0, 1);
-      load(first[s]);
       finish_tiles(ring[s]);
     }
     CK_UNROLL
@@ -80,10 +83,19 @@ class Source {
  private:
   CK_DEVICE u32 own(int turn) const { return turn * L::threads + thread; }
 
+  // The weights come first, as they come from further away.
   CK_DEVICE void start_tiles(Stage& stage, int part, int parts) {
+    constexpr int weight_copies = L::halves * WeightWindow::copies, copies = weight_copies + TokenWindow::copies;
     CK_UNROLL
-    for (int half = 0; half < L::halves; ++half) weight_windows[half].start(stage.weights[half][0], part, parts);
-    token_window.start(stage.tokens[0], part, parts);
+    for (int i = 0; i < copies; ++i) {
+      const int half = i / WeightWindow::copies;
+      if (i * parts / copies != part) continue;
+      if (i < weight_copies) {
+        weight_windows[half].start(stage.weights[half][0], i % WeightWindow::copies);
+      } else {
+        token_window.start(stage.tokens[0], i - weight_copies);
+      }
+    }
   }
 
   CK_DEVICE void finish_tiles(Stage& stage) {
@@ -109,10 +121,9 @@ class Source {
     }
   }
 
-  using WeightWindow = BlockWindow<TilesInARow<typename Weights::Tile, policy.waves_k>, L::threads>;
   u32 thread;
   WeightWindow weight_windows[L::halves];
-  BlockWindow<TilesInARow<typename L::Tokens, policy.waves_k>, L::threads, Conversion> token_window;
+  TokenWindow token_window;
   Rows row_scales;
   TokenStream token_stream;
   Scales scales;

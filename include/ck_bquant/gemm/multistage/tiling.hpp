@@ -26,7 +26,7 @@ struct Policy : WithoutClusters {
 
 // One way to sum a tile. After a shortcut the usual way has as many final sums to hold, so partial ones must be few.
 struct Try {
-  bool takes_shortcut, has_short_runs;
+  bool takes_shortcut, is_second;
   Scaling scaling;
 };
 CK_HOST_DEVICE constexpr Try usual_try(Policy policy) { return {false, policy.takes_shortcut, policy.scaling}; }
