@@ -7,15 +7,18 @@ import subprocess
 import pytest
 import torch
 import wave_model
-from amd_cases import BF16, FORMATS, FUSED, MX, SCALED, W4A16, fp8, moe_operands
+from amd_cases import BF16, FORMATS, FP16, FUSED, MX, SCALED, W4A16, fp8, moe_operands
 from cases import build
-from compiling import assert_only_registers, in_rotation
+from compiling import assert_only_registers, in_rotation, pairwise
 from routes import Route
+from test_gpu_planner import FORMATS as FORMATS_TO_PLAN
+from test_gpu_planner import plan_for
 from test_quantize_compiles import CALLS
 from typer.testing import CliRunner
 
 import ck_bquant as ck
 from ck_bquant.cli import app
+from ck_bquant.gpu.backend import instances_of
 from ck_bquant.gpu.jit import cache, hip_clang
 from ck_bquant.gpu.jit.launch import Instance
 from ck_bquant.gpu.target import AMD_ARCHS, Target
@@ -60,7 +63,19 @@ def mfmas_of(arch):
 @pytest.mark.parametrize("case", GEMMS, ids=str)
 def test_gemm(arch, mfmas_of, case):
     operands = build(case, torch.device("cpu"))
-    assert mfmas_of(lambda: operands.run(Route(arch))) == {GEMMS[case][AMD_ARCHS.index(arch)]}
+    assert mfmas_of(lambda: operands.run(Route(arch, "portable"))) == {GEMMS[case][AMD_ARCHS.index(arch)]}
+
+
+@needs_tools
+@pytest.mark.parametrize(
+    ("arch", "m", "formats"), pairwise(AMD_ARCHS, [1, 48, 512], [FORMATS_TO_PLAN[at] for at in (0, 1, 2, 5)]), ids=str
+)
+def test_the_multistage_pipeline_serves_every_m(arch, m, formats):
+    plan = plan_for(arch, formats, m, (4096, 4096), "multistage" if m > 64 else None)  # or else the vendor route
+    (instance,) = (each for each in instances_of([plan]) if each.name.startswith("multistage"))
+    cache.code_object(instance, arch)
+    is_bf16 = formats[1:] == (None, torch.bfloat16)
+    assert mfmas_in(cache.entry_path(instance, arch), arch) == {BF16[0] if is_bf16 else FP16[0]}
 
 
 @needs_tools
@@ -100,8 +115,7 @@ def test_warm_leaves_code_objects_in_the_cache(arch, tmp_path, monkeypatch):
     result = CliRunner().invoke(app, ["warm", str(shapes), "--arch", arch])
     assert result.exit_code == 0, result.output
     found = [mfmas_in(path, arch) for path in sorted((tmp_path / "kernels" / arch).glob("*.hsaco"))]
-    int4, mxfp8 = (names[AMD_ARCHS.index(arch)] for names in (BF16, (fp8("fp8", "fp8"), SCALED)))
-    assert sorted(map(sorted, found)) == [[], [int4], [mxfp8]]  # the first is the quantizer
+    assert set().union(*found) == {BF16[0], FP16[0]}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89"])

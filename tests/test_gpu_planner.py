@@ -47,7 +47,7 @@ def plan_for(arch, formats, m, shape, config=None):
 def test_small_and_large_batches_get_pipelines_of_their_own(arch, formats):
     chosen = {plan_for(arch, formats, m, shape).explanations[0].pipeline for m in TOKENS for shape in LLAMA_SHAPES}
     chosen -= {"vendor"}
-    assert {"decode", "hopper"} == chosen if arch == "sm_90a" else {"decode"} <= chosen <= {"decode", "portable"}
+    assert chosen == {"decode", "hopper" if arch == "sm_90a" else "multistage"}
 
 
 @pytest.mark.parametrize(

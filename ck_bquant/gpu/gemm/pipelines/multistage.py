@@ -1,6 +1,5 @@
 """The multistage pipeline; see include/ck_bquant/gemm/multistage_pipeline.hpp."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -20,6 +19,7 @@ from ck_bquant.gpu.gemm.instance import Parts, gemm_instance
 from ck_bquant.gpu.gemm.operands import KernelProblem, QuantizedType, Sizes
 from ck_bquant.gpu.gemm.pipelines.base import (
     FRAGMENT_TOKENS,
+    REGISTERS_PER_SM,
     Pipeline,
     Rule,
     Scaling,
@@ -29,17 +29,18 @@ from ck_bquant.gpu.gemm.pipelines.base import (
     quantized_a,
 )
 from ck_bquant.gpu.gemm.pipelines.multistage_costs import MultistageRates, MultistageWork
+from ck_bquant.gpu.gemm.pipelines.multistage_tiles import ON_AMD, ON_NVIDIA
 from ck_bquant.gpu.gemm.rates import rates_of
 from ck_bquant.gpu.gemm.shuffle import SLAB_ROWS, UNIT_K
 from ck_bquant.gpu.jit.launch import Instance, Launch
-from ck_bquant.gpu.target import Target
+from ck_bquant.gpu.target import WAVE_SIZE, Target
 from ck_bquant.plan.backend import output_of
 from ck_bquant.plan.launches import Buffer, Plan
 from ck_bquant.plan.operands import GemmOperands
 from ck_bquant.plan.problem import Problem
 from ck_bquant.plan.steps import Chain
 
-_SPLITS = (1, 2, 3, 4, 8)
+_SPLITS = (1, 2, 4, 16)
 _SUM_WAVES = 8
 _WIDEST_WITH_PARTIAL_SUMS = 32
 """Scaling sums costs a multiply for each token, and scaling weights a fixed number for each of K."""
@@ -53,7 +54,7 @@ class Multistage(Pipeline):
 
     @staticmethod
     def is_offered(target: Target) -> bool:
-        return False  # its rates have not been fitted
+        return not target.is_hopper
 
     @staticmethod
     def routes_for_a(problem: Problem) -> list[Route]:
@@ -76,14 +77,14 @@ class Multistage(Pipeline):
 
     @classmethod
     def candidates(cls, problem: KernelProblem, target: Target, *, exhaustive: bool) -> Iterator[Config]:
-        tiles = [(m, 128, 128, 8, 2, 1) for m in (16, 32, 64, 128)]
-        tiles += [(m, 256, k, 8, 1, 1) for m in (64, 96, 128) for k in (64, 128)]
-        tiles += [(m, 128, 64, 4, 1, 2) for m in (16, 32, 64, 96, 128)]
-        for (m, n, k, waves, waves_k, blocks), split in itertools.product(tiles, _SPLITS):
-            config = Config(cls.name, m, n, k, waves, 4, split, blocks_per_sm=blocks, waves_k=waves_k)
-            pipeline = cls(problem, config, target).fitted()
-            if pipeline._sum_registers <= 128:
-                yield pipeline.config
+        families, stages = (ON_AMD, 2) if target.is_amd else (ON_NVIDIA, 4)
+        splits = (1,) if problem.is_grouped else _SPLITS
+        for n, k, waves, waves_k, blocks, tokens in families:
+            for m in tokens:
+                config = Config(cls.name, m, n, k, waves, stages, blocks_per_sm=blocks, waves_k=waves_k)
+                pipeline = cls(problem, config, target).fitted()
+                if not pipeline.fault() and pipeline._fits_registers:
+                    yield from (replace(pipeline.config, split_k=split) for split in splits)
 
     def fitted(self) -> Self:
         if self.shape_fault():
@@ -224,6 +225,8 @@ class Multistage(Pipeline):
         else:
             stream = self._stream(sizes)
             tiles, shares = (ceil_div(count, multiprocessors) for count in (stream.whole_tiles, stream.shares))
+            # The blocks that have a tile more than the others may well share a multiprocessor.
+            tiles = round_up(tiles, c.blocks_per_sm) if tiles > c.blocks_per_sm else tiles
             straddles = tile_depth % stream.share_depth > 0
             depth, pieces = tiles * tile_depth + shares * stream.share_depth, tiles + shares * (1 + straddles)
             blocks, parts = min(tiles + shares, c.blocks_per_sm), stream.shares + straddles * stream.shared_tiles
@@ -290,8 +293,7 @@ class Multistage(Pipeline):
     @property
     def _multiplies_fp8(self) -> bool:
         p, target = self.problem, self.target
-        is_native = p.b.element.as_fp8 in target.fp8_elements and not target.is_amd
-        return p.has_token_scales and is_native
+        return p.has_token_scales and target.has_fp8_mma and p.b.element.as_fp8 in target.fp8_elements
 
     @property
     def _token_bytes(self) -> int:
@@ -306,6 +308,15 @@ class Multistage(Pipeline):
     def _sum_registers(self) -> int:
         c = self.config
         return c.m * c.n * c.waves_k // self.threads * (1 + self._holds_partial_sums)
+
+    @property
+    def _fits_registers(self) -> bool:
+        """From the assemblers' reports."""
+        c, p = self.config, self.problem
+        streams = c.k // p.scale_run(c.k) * (1 + p.b.has_zeros + self._scales_tokens_by_runs)
+        widening = 16 * (p.has_token_scales and not self._multiplies_fp8)
+        file = REGISTERS_PER_SM * self.target.wave_size // WAVE_SIZE
+        return self._sum_registers + 90 + 3 * streams + widening <= min(255, file // (self.threads * c.blocks_per_sm))
 
     @property
     def _stage_bytes(self) -> int:

@@ -24,6 +24,7 @@ MemoryTime = Annotated[float, "memory_tb_per_s"]
 
 FOLDER = Path(__file__).parent
 _LENDER = Target.named("sm_90a")
+_LENDER_WITHOUT_PDL = _LENDER.acting_as("sm_80", "arch")
 
 
 def rates_of(kind: Callable[..., Rates], pipeline: str, target: Target) -> Rates:
@@ -47,10 +48,10 @@ def forget() -> None:
 
 @functools.cache
 def _read(kind: Any, pipeline: str, target: Target) -> object:
-    for build in (target.build, target.host or target.arch):
-        if section := stored(build).get(pipeline):
-            return kind(**section)
-    section, lender, card = stored()[pipeline], card_of(_LENDER), card_of(target)
+    if section := stored(target.build).get(pipeline):
+        return kind(**section)
+    like_it = {} if target.has_pdl else stored(_LENDER_WITHOUT_PDL.build)
+    section, lender, card = (stored() | like_it)[pipeline], card_of(_LENDER), card_of(target)
     for field in fields(kind):
         for figure in getattr(field.type, "__metadata__", ()):
             section[field.name] *= getattr(lender, figure) / getattr(card, figure)

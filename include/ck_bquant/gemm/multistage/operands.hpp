@@ -58,6 +58,7 @@ class Operands {
     own_row = L::Weights::even_row(place.first_slab(0) + Atom::lane_slab());
     // The compiler would turn sums with these into ORs, which no load takes as its offset.
     arch::pin(own_token);
+    arch::pin(own_slab);
     arch::pin(own_row);
   }
 
