@@ -1,5 +1,6 @@
 """Scheme: how to quantize, and the names of the usual ways."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -9,6 +10,7 @@ import torch
 from ck_bquant.base.checks import check_dtype, checked_block
 from ck_bquant.formats import E8M0, ELEMENTS, SCALE_DTYPES, element_named
 from ck_bquant.formats.descriptions import Array, Quantized, Strided, outer_shape
+from ck_bquant.formats.elements import integer_element
 from ck_bquant.formats.packing import grid_shape
 
 ScaleRounding = Literal["rceil", "floor", "even"]
@@ -23,7 +25,7 @@ class Scheme:
         element: The format of the codes, such as "int4" or "e4m3".
         block: The rows and columns that share a scale; -1 is a whole axis.
         scale_dtype: The dtype of the scales; None is the input's.
-        zero_point: Whether each block also gets a zero. For int4 and pk_int4.
+        zero_point: Whether each block also gets a zero. For integers; those of eight bits are then "uint8".
         scale_rounding: How e8m0 scales are chosen. "rceil" never clips; "floor" is the OCP MX rule; "even" applies
             that rule after rounding the largest magnitude to the element's precision.
         outer_scale: Whether each matrix also gets one fp32 scale, which brings those of its blocks into e4m3's range.
@@ -50,7 +52,9 @@ class Scheme:
                 f"expected {_E4M3} scales for blocks within a row"
             )
         if self.zero_point and not element.takes_zeros:
-            raise ValueError(f"zero_point is True for {self.element}; expected False, except for int4 and pk_int4")
+            raise ValueError(
+                f"zero_point is True for {self.element}; expected False, except for int2 to int6 and uint8"
+            )
         if self.scale_rounding not in get_args(ScaleRounding):
             raise ValueError(f"scale_rounding is {self.scale_rounding!r}; expected 'rceil', 'floor' or 'even'")
         if self.scale_rounding != "rceil" and self.scale_dtype != E8M0:
@@ -72,8 +76,10 @@ class Scheme:
 
 
 SCHEMES = {
-    **{f"int4_g{group}": Scheme("int4", (1, group)) for group in (32, 64, 128)},
-    **{f"int4_g{group}_zp": Scheme("int4", (1, group), zero_point=True) for group in (32, 64, 128)},
+    **{
+        f"int{bits}_g{group}{'_zp' * zp}": Scheme(integer_element(bits, has_zeros=zp).name, (1, group), zero_point=zp)
+        for bits, zp, group in itertools.product((4, 2, 3, 5, 6, 8), (False, True), (32, 64, 128))
+    },
     "int8_row": Scheme("int8", (1, -1), torch.float32),
     "fp8_tensor": Scheme("e4m3", (-1, -1), torch.float32),
     "fp8_row": Scheme("e4m3", (1, -1), torch.float32),
@@ -83,6 +89,7 @@ SCHEMES = {
     "mxfp8_e5m2": Scheme("e5m2", (1, 32), E8M0),
     "mxfp4": Scheme("e2m1", (1, 32), E8M0),
     "nvfp4": Scheme("e2m1", (1, 16), _E4M3, outer_scale=True),
+    "nf4": Scheme("nf4", (1, 64), torch.float32),
 }
 
 

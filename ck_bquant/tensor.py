@@ -31,12 +31,12 @@ class QuantTensor:
     hold then.
 
     Args:
-        data: The codes, as uint8 or the element's own dtype, with any strides. Four-bit codes lie two
-            to a byte along whichever of the last two axes `shape` shows halved.
+        data: The codes, as uint8 or the element's own dtype, with any strides. Codes of under eight bits are
+            packed along whichever of the last two axes `shape` shows shortened, and else along the last.
         scales: One for each block, with any strides.
         element: The format of the codes, such as "int4" or "e4m3".
         block: The rows and columns that share a scale; -1 is a whole axis.
-        shape: The logical shape; needed for four-bit elements only.
+        shape: The logical shape; needed only for codes of under eight bits.
         zeros: uint8 codes in the shape of `scales`: value = (code - zero) x scale.
         outer_scales: A second factor in fp32, for each matrix, row or column: [..., 1, 1], [..., rows, 1] or
             [..., 1, columns].
@@ -52,7 +52,7 @@ class QuantTensor:
     shuffle: Shuffle | None
     """The order of `data` after `preshuffle()`; None while `data` is a plain strided tensor."""
     packed_axis: int
-    """-1 or -2: the axis along which four-bit codes pair up, or that `shuffle` takes for K."""
+    """-1 or -2: the axis along which codes share bytes, or that `shuffle` takes for K."""
 
     def __init__(
         self,
@@ -201,7 +201,7 @@ class QuantTensor:
         if self.zeros is not None:
             if not element.takes_zeros:
                 raise ValueError(
-                    f"zeros were given for {self.element}; expected None, as only int4 and pk_int4 take them"
+                    f"zeros were given for {self.element}; expected None, as only int2 to int6 and uint8 take them"
                 )
             check_tensor("zeros", self.zeros, (torch.uint8,), shape=grid, device=data.device)
         if self.outer_scales is not None:
@@ -258,7 +258,9 @@ class QuantTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         # A shuffle belongs to one device and release, so it never reaches the disk.
-        saved = self.plain() if self.shuffle else self
+        # A tiny matrix may have the same shape whichever axis is packed.
+        is_ambiguous = self.packed_axis == -2 and self.data.shape == ELEMENTS[self.element].packed_shape(self.shape)
+        saved = self.plain() if self.shuffle or (is_ambiguous and ELEMENTS[self.element].shares_bytes) else self
         # pickle cannot load torch's 8-bit floats, so they travel as bytes.
         parts = {name: part.view(torch.uint8) if part.itemsize == 1 else part for name, part in saved.parts().items()}
         dtypes = {name: part.dtype for name, part in saved.parts().items()}

@@ -80,7 +80,7 @@ class Case:
         """Two pipelines take K in whole 16-byte chunks: of B, or of A if B is shuffled and so padded."""
         if route.pipeline not in ("decode", "multistage"):
             return self
-        chunk = 16 if self.element not in reference.FOUR_BIT else 8 if self.layout[1] == "S" else 32
+        chunk = 16 if reference.bits_of(self.element) == 8 else 8 if self.layout[1] == "S" else 32
         if self.a_quant or self.a not in DENSE:
             chunk = max(chunk, 16)
         m, n, k = self.shape
@@ -200,7 +200,7 @@ def _placed_a(values, case, device):
 def uniform(element, code, scales, *, shape, block, device):
     """A column-major [K, N] operand that holds one code throughout, or a row of codes, one for each column."""
     k, n = shape
-    four_bit = element in reference.FOUR_BIT
+    four_bit = reference.bits_of(element) == 4
     byte = torch.tensor(code, dtype=torch.uint8) * (0x11 if four_bit else 1)
     data = place(byte.expand((k + 1) // 2 if four_bit else k, n), "C", "padded", device)
     return ck.QuantTensor(data, scales.to(device), element=element, block=block, shape=shape)
@@ -239,28 +239,31 @@ def _random_b(random, case, device):
         if case.outer
         else None,
     )
+    if reference.bits_of(case.element) < 8:
+        b = b.with_fields(packed_axis=packed_axis - 2)  # which the shape of a tiny matrix may not show
     return b.preshuffle() if order in "ST" else b, np.stack(weights) if case.groups else weights[0]
 
 
 def _random_matrix(random, case, packed_axis):
     _, n, k = case.shape
     stored = [k, n]
-    if case.element in reference.FOUR_BIT:
-        stored[packed_axis] = (stored[packed_axis] + 1) // 2
+    stored[packed_axis] = reference.bytes_for(case.element, stored[packed_axis])
     data = _random_bytes(random, case, stored)
     grid = tuple(1 if size == -1 else -(-extent // size) for size, extent in zip(case.block, (k, n), strict=True))
     scales = _rounded(_random_scales(random, case, grid), case.scale)
-    zeros = random.integers(16, size=grid, dtype=np.uint8) if case.zeros else None
+    zeros = random.integers(2 ** reference.bits_of(case.element), size=grid, dtype=np.uint8) if case.zeros else None
     if case.values == "dead":
-        data[_is_dead(k)[:: 1 + (stored[0] < k)]] = 0x88 if case.element.endswith("int4") else 0
-        zeros = None if zeros is None else np.full_like(zeros, 8)
+        nothing = np.uint8(np.flatnonzero(reference.code_values(case.element) == 0)[0])
+        alive = reference.unpack(data, case.element, (k, n), packed_axis)
+        data = reference.pack(np.where(_is_dead(k)[:, None], nothing, alive), case.element, packed_axis)
+        zeros = None if zeros is None else np.full_like(zeros, nothing)
     codes = reference.unpack(data, case.element, (k, n), packed_axis)
     values = reference.dequantize(codes, case.element, case.block, scales, zeros)
     if not case.outer:
         return data, scales, zeros, None, values
     exponents = random.uniform(-2.5, 1.5, (k if case.outer == "k" else 1, n if case.outer == "n" else 1))
     # Where a code times its scale is rounded already, powers of two keep a value to that one rounding.
-    outer = _rounded(2 ** (exponents.round() if case.scale == "fp32" else exponents), "fp32")
+    outer = _rounded(2 ** (exponents.round() if case.scale == "fp32" or case.element == "nf4" else exponents), "fp32")
     return data, scales, zeros, outer, values * outer
 
 

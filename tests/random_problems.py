@@ -4,12 +4,13 @@ import random
 
 from cases import DENSE, HARD_VALUES, TORCH_DTYPES, Case, build
 from placement import Placed
-from reference import FOUR_BIT, GATED
+from reference import GATED, OFFSET_BITS, bits_of
 
 from ck_bquant.gpu.gemm.planner import all_choices
 from ck_bquant.plan.validation import describe
 
 ELEMENTS = ("int4", "int4", "pk_int4", "e2m1", "int8", "e4m3", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
+ELEMENTS += ("int2", "int3", "int5", "int6", "uint8", "nf4")
 STORAGES = ("padded", "padded", "padded", "tight", "odd", "spread")
 
 
@@ -20,11 +21,11 @@ def random_format(rng):
     grouped = rng.random() < 0.2
     case = Case(
         element=element,
-        layout=rng.choice("RRC") + rng.choice("RCSS" if element in FOUR_BIT else "RCC") + rng.choice("RC"),
+        layout=rng.choice("RRC") + rng.choice("RCSS" if bits_of(element) < 8 else "RCC") + rng.choice("RC"),
         block=(rng.choice((32, 64, 96, 128, 128, 256, -1, 1, 20)), rng.choice((1, 1, 1, 5, 32, 128, -1))),
         scale=rng.choice(tuple(TORCH_DTYPES)),
         a=a,
-        zeros=element.endswith("int4") and rng.random() < 0.4,
+        zeros=element in OFFSET_BITS and rng.random() < 0.4,
         bias=rng.choice((None, *DENSE)),
         out=rng.choice((None, None, *DENSE)),
         out_order=rng.choice("RRRC"),

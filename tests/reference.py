@@ -19,7 +19,21 @@ DTYPES = {
     "int8": np.int8,
 }
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
-FOUR_BIT = ("int4", "pk_int4", "e2m1")
+OFFSET_BITS = {"int2": 2, "int3": 3, "int4": 4, "pk_int4": 4, "int5": 5, "int6": 6, "uint8": 8}
+"""The integers whose codes stand for themselves less a zero."""
+# From the appendix of the QLoRA paper.
+NF4 = np.float32(
+    [-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0, 0.0795803, 0.1609302,
+     0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
+)  # fmt: skip
+
+
+def bits_of(element):
+    return {**OFFSET_BITS, "e2m1": 4, "nf4": 4}.get(element, 8)
+
+
+def bytes_for(element, count):
+    return math.ceil(count * bits_of(element) / 8)
 
 
 def widened(values):
@@ -29,18 +43,26 @@ def widened(values):
 
 def code_values(element):
     """What each code stands for."""
-    codes = np.arange(16 if element in FOUR_BIT else 256, dtype=np.uint8)
-    return codes - 8.0 if element in ("int4", "pk_int4") else widened(codes.view(DTYPES[element]))
+    codes = np.arange(2 ** bits_of(element), dtype=np.uint8)
+    if element in OFFSET_BITS:
+        return codes - len(codes) / 2
+    return widened(NF4 if element == "nf4" else codes.view(DTYPES[element]))
 
 
 def unpack(data, element, shape, packed_axis):
     """One code to a byte."""
-    if element not in FOUR_BIT:
+    if (bits := bits_of(element)) == 8:
         return data
-    index = np.arange(shape[packed_axis])
-    is_high = index % 2 == (0 if element == "pk_int4" else 1)
-    shifts = np.expand_dims(4 * is_high, 1 - packed_axis).astype(np.uint8)
-    return data.take(index // 2, packed_axis) >> shifts & 15
+    stream = np.unpackbits(data, packed_axis, bitorder="little")
+    first_bits = (np.arange(shape[packed_axis]) ^ (element == "pk_int4")) * bits
+    return sum(stream.take(first_bits + bit, packed_axis) << bit for bit in range(bits))
+
+
+def pack(codes, element, packed_axis):
+    """The inverse of `unpack`, for elements whose first code lies lowest."""
+    lines = np.moveaxis(codes, packed_axis, -1)
+    stream = np.unpackbits(lines[..., None], -1, bits_of(element), "little").reshape(len(lines), -1)
+    return np.moveaxis(np.packbits(stream, -1, "little"), -1, packed_axis)
 
 
 def dequantize(codes, element, block, scales, zeros=None):

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import ck_bquant as ck
 from ck_bquant.cli import app
 
-SAVABLE = [name for name in ck.SCHEMES if "e5m2" not in name]
+SAVABLE = [name for name in ck.SCHEMES if "e5m2" not in name and name != "nf4"]
 E8M0 = torch.float8_e8m0fnu
 
 

@@ -11,6 +11,7 @@ from routes import HOPPER, Route, on, on_pairs, routes_of
 from test_gpu_planner import LLAMA_SHAPES
 
 import ck_bquant as ck
+from ck_bquant.formats.elements import ELEMENTS
 from ck_bquant.gpu.backend import GpuBackend, instances_of
 from ck_bquant.gpu.jit.machine import Machine
 from ck_bquant.gpu.target import Target
@@ -36,7 +37,10 @@ def test_product(route, case):
 
 def check_a_random_one(route, seed):
     rng = random.Random(seed)
-    case = random_format(rng).but(a="bf16", a_quant=None, activation=rng.choice((None, "gelu")), storage="padded")
+    case = random_format(rng)
+    while ELEMENTS[case.element].is_squeezed:
+        case = random_format(rng)
+    case = case.but(a="bf16", a_quant=None, activation=rng.choice((None, "gelu")), storage="padded")
     case = case.but(layout=f"{case.layout[0]}T{case.layout[2]}", block=(1, rng.choice((16, 32, 64, 128, -1))))
     case = case.but(shape=(0, rng.randrange(256), rng.randrange(32)), values=rng.choice(("random", *HARD_VALUES)))
     case = with_random_sizes(case, rng, (300, 512, 700))
@@ -66,7 +70,8 @@ def gradient_plan(scheme, m, n, k):
 
 @pytest.mark.parametrize("scheme", ck.SCHEMES)
 def test_no_gradient_takes_the_portable_pipeline(scheme):
-    assert gradient_plan(scheme, 16, *LLAMA_SHAPES[1]).explanations[0].pipeline == "hopper"
+    few_rows = "vendor" if ELEMENTS[ck.SCHEMES[scheme].element].is_squeezed else "hopper"
+    assert gradient_plan(scheme, 16, *LLAMA_SHAPES[1]).explanations[0].pipeline == few_rows
     assert gradient_plan(scheme, 2048, *LLAMA_SHAPES[1]).explanations[0].pipeline in ("hopper", "vendor")
 
 

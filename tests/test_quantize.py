@@ -137,7 +137,9 @@ def test_extreme_ranges_stay_finite_and_zeros_stay_zero(name, dtype):
         values = q.dequantize(torch.float64)
         assert values.isfinite().all() and not values[x == 0].any()
         if size > 1e-30:  # e8m0 ends at 2^-127
-            torch.testing.assert_close(values, x.double(), rtol=0.2, atol=0)
+            step = (size / 3) * 2  # of four codes that span the range, one of which is 0
+            rtol, atol = (0, 0.51 * step) if q.element == "int2" and q.zeros is not None else (0.2, 0)
+            torch.testing.assert_close(values, x.double(), rtol=rtol, atol=atol)
         assert (q.scales.double() != 0).all()
 
 
@@ -199,7 +201,7 @@ def test_the_gpu_gives_the_same_values_with_no_host_sync(name):
         (lambda: ck.quantize(randn(4), "mxfp8"), ValueError, r"x has shape \(4,\)"),
         (lambda: ck.quantize(randn(4, 4).int(), "mxfp8"), TypeError, "x's dtype is torch.int32"),
         (lambda: ck.quantize(randn(4, 4), "fp8_row", scales=randn(4)), ValueError, r"scales has shape.*\(4, 1\)"),
-        (lambda: ck.Scheme("int5", (1, 32)), ValueError, "element is 'int5'"),
+        (lambda: ck.Scheme("int7", (1, 32)), ValueError, "element is 'int7'"),
         (lambda: ck.Scheme("int4", (1, 0)), ValueError, "block is"),
         (lambda: ck.Scheme("int4", (1, 32), torch.int8), TypeError, "scale_dtype is torch.int8"),
         (lambda: ck.Scheme("e4m3", (1, 32), zero_point=True), ValueError, "zero_point"),

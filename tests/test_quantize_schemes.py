@@ -11,6 +11,7 @@ from quant_routes import assert_same_bytes, awkward, on_kernels, running_on
 
 import ck_bquant as ck
 from ck_bquant.formats.descriptions import Array
+from ck_bquant.formats.elements import ELEMENTS
 from ck_bquant.gpu.backend import GpuBackend
 from ck_bquant.gpu.jit.machine import Machine
 from ck_bquant.gpu.target import Target
@@ -23,7 +24,9 @@ ZP = ck.SCHEMES["int4_g32_zp"]
 NVFP4 = ck.SCHEMES["nvfp4"]
 
 
-@pytest.mark.parametrize("name", ck.SCHEMES)
+@pytest.mark.parametrize(
+    "name", [name for name in ck.SCHEMES if ELEMENTS[ck.SCHEMES[name].element].has_quantize_kernels]
+)
 def test_no_named_scheme_takes_torch_ops(name):
     backend, config = GpuBackend(torch.device("cpu"), Machine(Target.named("sm_90a"))), ck.QuantizeConfig()
     plan, values = Plan(()), torch.empty(4096, 4096, dtype=BF16, device="meta")

@@ -70,3 +70,26 @@ def test_batches_of_experts_keep_each_outer_scale():
     stack = stack_of([layers[:2], layers[2:]], (32, 128), lambda batch: reader.weight(batch, batch.shape).qweight)
     apart = [reader.weight(layer, (32, 128)).qweight.dequantize() for layer in layers]
     assert stack.dequantize().equal(torch.cat(apart).view(2, 64, 128))
+
+
+def test_auto_round_takes_a_name_before_a_pattern():
+    for special in (
+        {"k_pro[j]": {"bits": 2}},
+        {"self_attn": {"bits": 8}, "model.layers.0.self_attn.k_proj": {"bits": 2}},
+    ):
+        layer, x, _ = read("auto_round-int2", {"bits": 4, "extra_config": special})
+        assert layer(x).equal(read("auto_round-int2")[0](x))
+
+
+def test_bitsandbytes_blocks_run_on_into_the_next_row():
+    parts = {part: each for part, each in tensors_of("bitsandbytes-nf4_double").items() if part.startswith("weight")}
+    reader, state = reader_for(CONFIGS["bitsandbytes-nf4_double"]), "weight.quant_state.bitsandbytes__nf4"
+    whole = reader.weight(Stored.of("k", parts), (32, 128)).qweight
+    parts[state] = torch.tensor(
+        list(bytes(parts[state].tolist()).replace(b"[32, 128]", b"[256, 16]")), dtype=torch.uint8
+    )
+    assert reader.weight(Stored.of("k", parts), (256, 16)).qweight.dequantize().equal(whole.dequantize().view(256, 16))
+    with pytest.raises(ValueError, match=r"shape \(256, 16\); expected \(32, 128\)"):
+        reader.weight(Stored.of("k", parts), (32, 128))
+    with pytest.raises(ValueError, match="not NF4's table"):
+        reader.weight(Stored.of("k", parts | {"weight.quant_map": -parts["weight.quant_map"]}), (256, 16))

@@ -105,7 +105,7 @@ def test_lay_out(layout):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"element": "nf4"}, ValueError, "element is 'nf4'"),
+        ({"element": "nf3"}, ValueError, "element is 'nf3'"),
         ({"shape": None}, ValueError, "shape is None"),
         ({"shape": (4, 4)}, ValueError, r"data has shape \(4, 4\); expected"),
         ({"block": 32}, TypeError, "block is 32"),

@@ -13,6 +13,8 @@ from ck_bquant.checkpoints.separate_experts import PROJECTIONS, PROJECTIONS_IN
 
 _STACK_SUFFIXES = ("", "_blocks", "_scales", "_scale", "_scale_inv")
 _EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)")
+_BELOW_A_WEIGHT = re.compile(r"(.+)\.(weight\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+))")
+"""The keys of bitsandbytes."""
 
 
 class Index:
@@ -36,7 +38,8 @@ class Index:
 
         layers: dict[str, dict[str, str]] = defaultdict(dict)
         for key in files.headers:
-            name, _, part = key.rpartition(".")
+            below = _BELOW_A_WEIGHT.fullmatch(key)
+            name, part = below.groups() if below else key.rpartition(".")[::2]
             layers[name][part] = key
         for name, keys in layers.items():
             self._place(Stored(files, name, keys))

@@ -12,7 +12,7 @@ from ck_bquant.scheme import SCHEMES, Scheme
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.tensor_ops.regions import with_block
 
-_KIND_OF = {**{element: kind for kind, element in ELEMENT_OF.items()}, "pk_int4": ("int", 4)}
+_KIND_OF = {**{element: kind for kind, element in ELEMENT_OF.items()}, "pk_int4": ("int", 4), "uint8": ("int", 8)}
 _MX_FORMATS = {"e2m1": "mxfp4-pack-quantized", "e4m3": "mxfp8-quantized"}
 _NVFP4 = SCHEMES["nvfp4"]
 
@@ -25,6 +25,7 @@ class Written(NamedTuple):
 
 def check_writable(name: str, weight: QuantTensor, a_quant: Scheme | None, input_order: torch.Tensor | None) -> None:
     """Raises for what the format cannot express."""
+    element = ELEMENTS[weight.element]
     if input_order is not None:
         reason = "has act-order (an input_order)"
     elif weight.element not in _KIND_OF:
@@ -35,9 +36,11 @@ def check_writable(name: str, weight: QuantTensor, a_quant: Scheme | None, input
         reason = "has outer scales other than NVFP4's one"
     elif a_quant is not None and a_quant.outer_scale and a_quant != _NVFP4:
         reason = "has activations with an outer scale that are not NVFP4"
-    elif weight.zeros is not None and not weight.zeros.is_meta and int(weight.zeros.max()) > 15:
-        reason = "has a zero point above 15"
-    elif a_quant is not None and a_quant.element not in _KIND_OF:
+    elif weight.zeros is not None and not weight.zeros.is_meta and int(weight.zeros.max()) > element.top_code:
+        reason = f"has a zero point above {element.top_code}"
+    elif a_quant is not None and (
+        a_quant.element not in _KIND_OF or (a_quant.element, a_quant.zero_point) == ("uint8", False)
+    ):
         reason = f"has {a_quant.element} activations"
     elif a_quant is not None and a_quant.block[0] != 1 and a_quant.block != (-1, -1):
         reason = f"quantizes activations in blocks of {a_quant.block}"
@@ -58,7 +61,7 @@ def written(weight: QuantTensor, a_quant: Scheme | None, input_scale: torch.Tens
     format_name, tensors = _codes(weight, is_mx, has_int_inputs=bool(a_quant and a_quant.element == "int8"))
     tensors["weight_scale"] = scales.reshape(1) if weight.block == (-1, -1) else scales
     if weight.zeros is not None:
-        tensors["weight_zero_point"] = words_of(weight.zeros.T, ELEMENTS["int4"]).T
+        tensors["weight_zero_point"] = words_of(weight.zeros.T, ELEMENTS[weight.element].storage).T
     if weight.outer_scales is not None:
         tensors["weight_global_scale"] = weight.outer_scales.detach()[0].reciprocal()
 
@@ -123,7 +126,7 @@ def _codes(weight: QuantTensor, is_mx: bool, has_int_inputs: bool) -> tuple[str,
         return _MX_FORMATS["e4m3"] if is_mx else "float-quantized", {"weight": data.view(torch.float8_e4m3fn)}
     if is_int8 and has_int_inputs:
         return "int-quantized", {"weight": data.view(torch.int8)}
-    words = words_of(data ^ 128, ELEMENTS["int8"]) if is_int8 else words_of(weight.codes(), ELEMENTS["int4"])
+    words = words_of(data ^ 128 if is_int8 else weight.codes(), ELEMENTS[weight.element].storage)
     return "pack-quantized", {"weight_packed": words, "weight_shape": torch.tensor(weight.shape)}
 
 

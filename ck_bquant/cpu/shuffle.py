@@ -7,7 +7,7 @@ import torch
 
 from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.cpu.native import PANEL_N
-from ck_bquant.formats import ELEMENTS, Element
+from ck_bquant.formats import Element
 
 _WORD_BYTES = 4
 
@@ -21,19 +21,18 @@ class PanelShuffle:
 
     @staticmethod
     def of(element: Element) -> "PanelShuffle":
-        return PanelShuffle(ELEMENTS["int4" if element.shares_bytes else "int8"])
+        return PanelShuffle(element.storage)
 
     def packed_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        *stack, n, row_bytes = self.storage.packed_shape(shape)
-        return (*stack, ceil_div(n, PANEL_N), ceil_div(row_bytes, _WORD_BYTES), PANEL_N, _WORD_BYTES)
+        *stack, n, k = shape
+        return (*stack, ceil_div(n, PANEL_N), self.storage.word_bytes_for(k) // _WORD_BYTES, PANEL_N, _WORD_BYTES)
 
     def pack(self, codes: torch.Tensor) -> torch.Tensor:
-        rows = self.storage.pack(codes)
-        rows = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % _WORD_BYTES, 0, -rows.shape[-2] % PANEL_N))
+        rows = torch.nn.functional.pad(self.storage.pack_words(codes), (0, 0, 0, -codes.shape[-2] % PANEL_N))
         *stack, n, row_bytes = rows.shape
         words = rows.reshape(*stack, n // PANEL_N, PANEL_N, row_bytes // _WORD_BYTES, _WORD_BYTES)
         return words.transpose(-2, -3).contiguous()
 
     def unpack(self, data: torch.Tensor, n: int, k: int) -> torch.Tensor:
         rows = data.transpose(-2, -3).flatten(-2).flatten(-3, -2)
-        return self.storage.unpack(rows[..., :n, :], k)[..., :k]
+        return self.storage.unpack_words(rows[..., :n, :])[..., :k]

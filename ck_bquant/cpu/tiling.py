@@ -107,7 +107,7 @@ def _instruction_set(name: str, fits_bf16: bool) -> str:
 def _max_fused_rows(instruction_set: str, element: Element) -> int:
     """Decoding anew for every few rows is nearly free beside bf16 dot products, but competes with fp32 products."""
     if instruction_set == "avx512_bf16":
-        return _MAX_TASK_ROWS if element.shares_bytes else 48
+        return _MAX_TASK_ROWS if element.field.shares_bytes else 48
     return {"avx512": 6, "avx2": 3, "portable": 2}[instruction_set]
 
 

@@ -1,5 +1,7 @@
 """The formats of codes. Each owns its packing, decoding and rounding; include/ck_bquant/numeric has the same in C++."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +9,10 @@ from typing import ClassVar
 
 import torch
 
-from ck_bquant.base.arithmetic import ceil_div
+from ck_bquant.base.arithmetic import ceil_div, round_up
+from ck_bquant.formats import bit_packing
+
+_SQUEEZED_CODES = 32
 
 
 @dataclass(frozen=True)
@@ -22,12 +27,12 @@ class Element(ABC):
     default_zero: int | None = None
     """The code that stands for 0 without `zeros`; None for a format that takes no zeros."""
     mantissa_bits: int | None = None
-    """None for integers."""
+    """None for integers and tables."""
     high_nibble_first: bool = False
     as_fp8: str | None = None
     """The FP8 element as which a matrix instruction can read its values with no change."""
-    has_quantize_kernels: ClassVar[bool] = False
-    """Whether include/ck_bquant/numeric/words.hpp converts it. Otherwise torch ops quantize and dequantize it."""
+    is_exact_in_16_bits: ClassVar[bool] = True
+    """Whether bf16 and fp16 both hold the value of every code."""
 
     @abstractmethod
     def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -40,6 +45,11 @@ class Element(ABC):
     @property
     def is_integer(self) -> bool:
         return self.mantissa_bits is None
+
+    @property
+    def has_quantize_kernels(self) -> bool:
+        """Whether include/ck_bquant/numeric/words.hpp converts it. Otherwise torch ops quantize it."""
+        return not self.is_squeezed
 
     @property
     def has_nan(self) -> bool:
@@ -57,6 +67,21 @@ class Element(ABC):
     def shares_bytes(self) -> bool:
         """Then a matrix has one axis along which it is packed, which its strides do not show."""
         return self.bits < 8
+
+    @property
+    def field(self) -> Element:
+        """Kernels decode from nibbles or from bytes. This integer has the narrower of those that holds a code."""
+        return ELEMENTS["int4" if self.bits <= 4 else "uint8"]
+
+    @property
+    def is_squeezed(self) -> bool:
+        """Whether a code is narrower than its field. Only a preshuffled weight then decodes quickly."""
+        return self.bits not in (4, 8)
+
+    @property
+    def storage(self) -> Element:
+        """A shuffle packs all the elements of one width as it does this one."""
+        return self if self.is_squeezed else self.field
 
     @property
     def dtypes(self) -> tuple[torch.dtype, ...]:
@@ -87,6 +112,8 @@ class Element(ABC):
         """Row-major bytes. Codes that share bytes do so along the last axis."""
         if not self.shares_bytes:
             return codes.contiguous()
+        if self.is_squeezed:
+            return bit_packing.to_stream(codes, self.bits)
         if codes.shape[-1] % 2:
             codes = torch.nn.functional.pad(codes, (0, 1))
         even, odd = codes[..., 0::2], codes[..., 1::2]
@@ -97,14 +124,37 @@ class Element(ABC):
         """The inverse of `pack`, for a last axis of `length` codes."""
         if not self.shares_bytes:
             return data
+        if self.is_squeezed:
+            return bit_packing.from_stream(data, self.bits, length)
         low, high = data & 15, data >> 4
         return torch.stack((high, low) if self.high_nibble_first else (low, high), -1).flatten(-2)[..., :length]
+
+    def word_bytes_for(self, count: int) -> int:
+        """Of the result of `pack_words`."""
+        return self.bytes_for(round_up(count, _SQUEEZED_CODES if self.is_squeezed else 32 // self.bits))
+
+    def pack_words(self, codes: torch.Tensor) -> torch.Tensor:
+        """The last axis as whole 32-bit words of fields, padded if need be. It is the order in which kernels decode."""
+        count, field = self.word_bytes_for(codes.shape[-1]) * 8 // self.bits, self.field
+        if count != codes.shape[-1]:
+            codes = torch.nn.functional.pad(codes, (0, count - codes.shape[-1]))
+        if self.is_squeezed:
+            fields = codes.unflatten(-1, (count // _SQUEEZED_CODES, field.bits, 32 // field.bits))
+            codes = bit_packing.squeezed(fields, self.bits).flatten(-3)
+        return field.pack(codes)
+
+    def unpack_words(self, data: torch.Tensor) -> torch.Tensor:
+        """The inverse of `pack_words`, with the padding."""
+        field = self.field
+        fields = field.unpack(data, data.shape[-1] * 8 // field.bits)
+        if not self.is_squeezed:
+            return fields
+        words = fields.unflatten(-1, (data.shape[-1] // (4 * self.bits), self.bits, 32 // field.bits))
+        return bit_packing.unsqueezed(words, field.bits).flatten(-3)
 
 
 class OffsetInteger(Element):
     """A code stands for itself less a zero."""
-
-    has_quantize_kernels = True
 
     def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         assert self.default_zero is not None
@@ -117,8 +167,6 @@ class OffsetInteger(Element):
 
 
 class SignedByte(Element):
-    has_quantize_kernels = True
-
     def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return codes.view(torch.int8).to(dtype)
 
@@ -128,8 +176,6 @@ class SignedByte(Element):
 
 class Fp8(Element):
     """torch converts these."""
-
-    has_quantize_kernels = True
 
     @property
     def has_nan(self) -> bool:
@@ -143,8 +189,6 @@ class Fp8(Element):
 
 
 class E2M1(Element):
-    has_quantize_kernels = True
-
     def scales_exactly(self, scale_dtype: torch.dtype) -> bool:
         return scale_dtype == torch.float8_e4m3fn
 
@@ -162,12 +206,49 @@ class E2M1(Element):
         return code.to(torch.uint8).add_(scaled.signbit(), alpha=8)
 
 
-ELEMENTS = {
+class NormalFloat(Element):
+    """QLoRA's NF4: quantiles of the normal distribution, from -1 to 1."""
+
+    is_exact_in_16_bits = False
+    _VALUES = (
+        *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+        *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+        *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+    )
+
+    @property
+    def is_integer(self) -> bool:
+        return False
+
+    @property
+    def has_quantize_kernels(self) -> bool:
+        return False
+
+    def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return self._table(codes, dtype)[codes.int()]
+
+    def encode(self, scaled: torch.Tensor, zero: torch.Tensor | None) -> torch.Tensor:
+        """A tie goes to the lower code."""
+        values = self._table(scaled, scaled.dtype)
+        return torch.bucketize(scaled.contiguous(), (values[:-1] + values[1:]) / 2, out_int32=True).to(torch.uint8)
+
+    def _table(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        # Filled value by value, as a graph cannot capture a copy from the host.
+        return torch.stack([like.new_full((), value, dtype=dtype) for value in self._VALUES])
+
+
+ELEMENTS: dict[str, Element] = {
     element.name: element
     for element in (
         OffsetInteger("int4", 4, 7, default_zero=8, as_fp8="e4m3"),
         OffsetInteger("pk_int4", 4, 7, default_zero=8, high_nibble_first=True, as_fp8="e4m3"),
+        *(
+            OffsetInteger(f"int{bits}", bits, 2 ** (bits - 1) - 1, default_zero=2 ** (bits - 1))
+            for bits in (2, 3, 5, 6)
+        ),
         SignedByte("int8", 8, 127, torch.int8),
+        OffsetInteger("uint8", 8, 127, default_zero=128),
+        NormalFloat("nf4", 4, 1),
         E2M1("e2m1", 4, 6, torch.float4_e2m1fn_x2, mantissa_bits=1, as_fp8="e4m3"),
         Fp8("e4m3", 8, 448, torch.float8_e4m3fn, mantissa_bits=3, as_fp8="e4m3"),
         Fp8("e5m2", 8, 57344, torch.float8_e5m2, mantissa_bits=2, as_fp8="e5m2"),
@@ -175,6 +256,11 @@ ELEMENTS = {
         Fp8("e5m2fnuz", 8, 57344, torch.float8_e5m2fnuz, mantissa_bits=2, as_fp8="e5m2fnuz"),
     )
 }
+
+
+def integer_element(bits: int, *, has_zeros: bool) -> Element:
+    """Eight bits are two's complement, unless they have zeros."""
+    return ELEMENTS["uint8" if bits == 8 and has_zeros else f"int{bits}"]
 
 
 def element_named(name: str) -> Element:

@@ -41,9 +41,11 @@ class GpuBackend(Backend):
     def choose_shuffle(self, element: Element, block: tuple[int, int]) -> Shuffle | None:
         # Shuffled codes are fast along one axis only. Where the block would let either axis be K, they stay plain,
         # which the tuned pipelines read both ways; bytes are as fast plain as they would be shuffled.
+        # Squeezed codes are fast only when shuffled.
         tuned_along = [size == -1 or size % TUNED_BLOCK_K == 0 for size in block]
         is_fine = block == (1, FINE_BLOCK_K) and element.scales_exactly(torch.float8_e4m3fn)
-        return FragmentShuffle() if element.shares_bytes and (is_fine or tuned_along == [False, True]) else None
+        shuffles = tuned_along[1] if element.is_squeezed else is_fine or tuned_along == [False, True]
+        return FragmentShuffle(element.storage) if element.shares_bytes and shuffles else None
 
     def bind(self, launches: Sequence[KernelLaunch], places: Places) -> Callable[..., None]:
         return self.machine.bind(cast(Sequence[Launch], launches), places)

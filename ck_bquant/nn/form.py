@@ -48,7 +48,7 @@ class Form:
     @property
     def is_ambiguous(self) -> bool:
         """Whether the two orders differ, and have one shape."""
-        is_reordered = self.shuffle is not None or (self.packed_axis == -2 and self.held_shape != self.shape)
+        is_reordered = self.shuffle is not None or (self.packed_axis == -2 and ELEMENTS[self.element].shares_bytes)
         return is_reordered and self.held_shape == self.stored_shape
 
     def format_tensor(self, device: torch.device | str) -> torch.Tensor:

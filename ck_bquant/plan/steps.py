@@ -118,8 +118,9 @@ class Chain:
         if not isinstance(a, Quantized):
             return self
         # bf16 holds any code times a power of two. Kernels may then round B to bf16, which a bf16 result allows.
-        is_exact = a.scales.dtype == E8M0 and not a.outer_scales
+        is_exact = a.scales.dtype == E8M0 and a.element.is_exact_in_16_bits and not a.outer_scales
         b_is_exact = p.b.scales.dtype == E8M0 or p.b.element.scales_exactly(p.b.scales.dtype)
+        b_is_exact &= p.b.element.is_exact_in_16_bits
         b_is_exact &= not (may_round and p.b.outer_scales)  # a panel holds those too
         # If B's values are exact there, A may take the rounding in their place. Rounding both, and the result, costs
         # about 2.9e-3 where the errors average out. Those of equal values do not, but bf16 inputs that all equal

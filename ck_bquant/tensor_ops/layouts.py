@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 
+from ck_bquant.formats import ELEMENTS
 from ck_bquant.tensor import QuantTensor
 
 Operand = TypeVar("Operand", torch.Tensor, QuantTensor)
@@ -16,7 +17,7 @@ LAYOUTS = tuple("".join(letters) for letters in itertools.product("RC", repeat=3
 def lay_out(a: Operand, b: QuantTensor, layout: str) -> tuple[Operand, QuantTensor]:
     """Operands equal to `a` [M, K] and `b` [K, N], stored in `layout`. What lies that way already is not copied.
 
-    Four-bit codes pair up along the contiguous axis: N for a row-major B, K for a column-major one.
+    Codes that share bytes do so along the contiguous axis: N for a row-major B, K for a column-major one.
     Zeros follow the scales.
     """
     if layout not in LAYOUTS:
@@ -34,12 +35,6 @@ def ordered(matrix: Operand, order: str) -> Operand:
 
 def with_orders(matrix: QuantTensor, codes_order: str, grid_order: str) -> QuantTensor:
     stored = matrix.plain() if codes_order == "R" else matrix.mT.plain().mT
-    return QuantTensor(
-        stored.data,
-        ordered(matrix.scales, grid_order),
-        element=matrix.element,
-        block=matrix.block,
-        shape=matrix.shape,
-        zeros=None if matrix.zeros is None else ordered(matrix.zeros, grid_order),
-        outer_scales=matrix.outer_scales,
-    )
+    grids = {name: ordered(grid, grid_order) for name, grid in matrix.grids().items()}
+    packed_axis = stored.packed_axis if ELEMENTS[matrix.element].shares_bytes else -1
+    return stored.with_fields(**grids, packed_axis=packed_axis)

@@ -81,7 +81,9 @@ Weight weight(py::handle plan) {
 #undef CK_NAME
   return {
       element,
-      visit_element(element, []<class Code>(Code) { return packing_of<Code>; }),
+      visit_element(element,
+                    []<class Code>(Code) { return packing_of<conditional<is_squeezed<Code>, FieldOf<Code>, Code>>; }),
+      visit_element(element, []<class Code>(Code) { return implied_zero_of<Code>; }),
       named<CodeLayout>(field<std::string>(plan, "layout"),
                         {"packed_along_k", "packed_along_n", "panels", "transposed_panels"}),
       field<i64>(plan, "block_k"),

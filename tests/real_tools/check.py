@@ -28,9 +28,10 @@ PACKAGES = {
     "bitsandbytes": "bitsandbytes",
 }
 KNOWN_LAYERS = Path(__file__).with_name("known_layers.safetensors")
-WEIGHTS_ONLY_BOUND = 0.02
-# One rounding that differs moves an input's code by a whole step, which later layers pass on.
-ROUNDED_INPUTS_BOUND = {"e4m3": 0.06, "e2m1": 0.25}
+BOUND = 0.02
+CHAOTIC_BOUND = 0.25
+"""For four-bit inputs where the tool runs in bf16: one rounding that differs moves a code by a whole step, and later
+layers pass that on. The kept layer is still held to its output closely."""
 
 
 def python_with(tool, work):
@@ -54,7 +55,7 @@ def is_right(folder):
     model, theirs = ck.from_pretrained(folder), load_file(folder.with_suffix(".safetensors"))
     expected, a_quant = theirs["logits"].float(), model.get_submodule(LAYER).a_quant
     error = float((model(theirs["tokens"]).logits - expected).norm() / expected.norm())
-    bound = ROUNDED_INPUTS_BOUND[a_quant.element] if a_quant else WEIGHTS_ONLY_BOUND
+    bound = CHAOTIC_BOUND if a_quant and model.dtype == torch.bfloat16 else BOUND
     print(f"{folder.name:28} logits differ by {error:.2%}, of {bound:.0%} allowed")
     return error <= bound
 

@@ -124,7 +124,7 @@ TOOLS = {
     llmcompressor: ("nvfp4", "nvfp4a16", "int8_zp", "int2", "int3", "int3_zp", "int5", "int6_zp"),
     modelopt: ("nvfp4", "fp8", "int4_awq"),
     gptqmodel: ("int2", "int3", "int3_zp", "int8_zp"),
-    auto_round: ("int4", "int4_zp", "int2", "int4_mixed"),
+    auto_round: ("int4", "int4_zp", "int2", "int3", "int4_mixed"),
     bitsandbytes: ("nf4", "nf4_double"),
 }
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import cast
 
+from ck_bquant.checkpoints.readers.auto_round import AutoRound
 from ck_bquant.checkpoints.readers.awq import Awq
 from ck_bquant.checkpoints.readers.base import Reader, require
+from ck_bquant.checkpoints.readers.bitsandbytes import BitsAndBytes
 from ck_bquant.checkpoints.readers.compressed_tensors import CompressedTensors
 from ck_bquant.checkpoints.readers.fp8 import Fp8
 from ck_bquant.checkpoints.readers.gptq import Gptq
@@ -16,6 +18,8 @@ from ck_bquant.checkpoints.readers.sections import Config
 READERS: dict[str, Callable[[Config], Reader]] = {
     "gptq": Gptq,
     "awq": Awq,
+    "auto-round": AutoRound,
+    "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "modelopt": ModelOpt,

@@ -54,7 +54,7 @@ class Awq(Reader):
         zeros = nibbles_of(stored.words("qzeros", groups, n / 8), n, awq_order=self._awq_order)
         if not config.zero_point and self._is_signed(stored, zeros):
             codes, zeros = codes ^ 8, zeros ^ 8
-        return Weight(base.int4_weight(codes.T, stored.scales("scales", (groups, n)).T, zeros.T, block))
+        return Weight(base.integer_weight(4, codes.T, stored.scales("scales", (groups, n)).T, zeros.T, block))
 
     def rule_for(self, stored: Stored) -> object:
         return self._config.for_layer(stored)

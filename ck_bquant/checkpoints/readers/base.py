@@ -11,6 +11,7 @@ import torch
 from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.formats import ELEMENTS
+from ck_bquant.formats.elements import integer_element
 from ck_bquant.formats.packing import grid_shape
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
@@ -113,10 +114,10 @@ def checked_grid(stored: Stored, key: str, shape: Shape, block: Block) -> Shape:
     return tuple(grid_shape(shape, block))
 
 
-def refuse_dynamic_int4(where: str, scheme: Scheme) -> None:
-    """Quark and compressed-tensors put a block's largest value at 7.5 steps, where `quantize` has 7."""
-    if scheme.element == "int4" and not scheme.zero_point:
-        raise UnsupportedError(f"{where} are symmetric int4 with dynamic scales, which is not supported")
+def refuse_narrow_dynamic(where: str, scheme: Scheme) -> None:
+    """Quark and compressed-tensors put an int4 block's largest value at 7.5 steps, where `quantize` has 7."""
+    if ELEMENTS[scheme.element].takes_zeros and not scheme.zero_point:
+        raise UnsupportedError(f"{where} are symmetric {scheme.element} with dynamic scales, which is not supported")
 
 
 def matrix_shape(stored: Stored, shape: Shape) -> tuple[int, int]:
@@ -142,12 +143,16 @@ def swapped(shape: Shape) -> Shape:
     return (*shape[:-2], shape[-1], shape[-2])
 
 
-def int4_weight(codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, block: Block) -> QuantTensor:
-    """From [N, K] codes, one to a byte. Zeros that are all 8 are dropped, as kernels run faster without."""
-    kind = ELEMENTS["int4"]
-    if zeros is not None and bool((zeros == 8).all()):
+def integer_weight(
+    bits: int, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, block: Block
+) -> QuantTensor:
+    """From unsigned [N, K] codes, one to a byte. Zeros that are all the middle code are dropped, which is faster."""
+    middle = 1 << (bits - 1)
+    if zeros is not None and bool((zeros == middle).all()):
         zeros = None
-    return QuantTensor(kind.pack(codes), scales, element="int4", block=block, shape=codes.shape, zeros=zeros)
+    kind = integer_element(bits, has_zeros=zeros is not None)
+    data = kind.pack(codes if kind.takes_zeros else codes ^ middle)
+    return QuantTensor(data, scales, element=kind.name, block=block, shape=codes.shape, zeros=zeros)
 
 
 def sorted_by_group(

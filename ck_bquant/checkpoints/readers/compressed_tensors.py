@@ -1,4 +1,4 @@
-"""compressed-tensors: int4, int8, FP8, MXFP4, MXFP8 and NVFP4, with a scheme for each group of layers."""
+"""compressed-tensors: integers, FP8, MXFP4, MXFP8 and NVFP4, with a scheme for each group of layers."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple
@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, StrictInt
 
 from ck_bquant.checkpoints.errors import UnsupportedError
 from ck_bquant.checkpoints.files import Stored
-from ck_bquant.checkpoints.int32_words import bytes_of, nibbles_of
+from ck_bquant.checkpoints.int32_words import codes_of
 from ck_bquant.checkpoints.readers import base
 from ck_bquant.checkpoints.readers.base import Activations, Block, Reader, Shape, Weight, refuse_if_set, require
 from ck_bquant.checkpoints.readers.sections import (
@@ -24,11 +24,15 @@ from ck_bquant.checkpoints.readers.sections import (
     Section,
 )
 from ck_bquant.formats import E8M0, SCALE_DTYPES
+from ck_bquant.formats.elements import integer_element
 from ck_bquant.formats.packing import grid_shape
 from ck_bquant.scheme import SCHEMES, Scheme
-from ck_bquant.tensor import QuantTensor
 
-ELEMENT_OF = {("int", 4): "int4", ("int", 8): "int8", ("float", 4): "e2m1", ("float", 8): "e4m3"}
+ELEMENT_OF = {
+    **{("int", bits): f"int{bits}" for bits in (2, 3, 4, 5, 6, 8)},
+    ("float", 4): "e2m1",
+    ("float", 8): "e4m3",
+}
 _SCALE_DTYPE_OF = {**{str(dtype): dtype for dtype in SCALE_DTYPES}, "torch.uint8": E8M0}
 _FORMATS = (
     "pack-quantized",
@@ -70,9 +74,11 @@ class _Arguments(Section):
     def scheme(self, where: str) -> Scheme:
         require(f"(type, num_bits) of {where}", (self.type, self.num_bits), ELEMENT_OF)
         element = ELEMENT_OF[self.type, self.num_bits]
-        if not self.symmetric and element != "int4":
+        if self.type == "int":
+            element = integer_element(self.num_bits, has_zeros=not self.symmetric).name
+        elif not self.symmetric:
             raise UnsupportedError(
-                f"{where} are asymmetric {element}, which is not supported; only int4 takes zero points"
+                f"{where} are asymmetric {element}, which is not supported; only integers take zeros"
             )
         if self.strategy == "tensor_group":
             return self._nvfp4(where, element)
@@ -187,7 +193,7 @@ class CompressedTensors(Reader):
             weight = Weight(floats.with_fields(outer_scales=outer))
         else:
             is_packed = (group.format or self._format) == "pack-quantized" or "weight_packed" in stored
-            weight = _integers(stored, shape, scheme, is_packed, arguments.is_ordered)
+            weight = _integers(stored, shape, scheme, is_packed, arguments)
         if "weight_shape" in stored:
             found = tuple(stored.take("weight_shape", (torch.int32, torch.int64), (len(shape),)).tolist())
             if found != shape:
@@ -226,7 +232,7 @@ class CompressedTensors(Reader):
             require(f"{where}.symmetric, for a static scale,", arguments.symmetric, (True,))
             return Activations(scheme, stored.input_scale())
         if not group.is_ours:
-            base.refuse_dynamic_int4(where, scheme)
+            base.refuse_narrow_dynamic(where, scheme)
         if scheme.scale_dtype != E8M0:
             return Activations(scheme)
         # The library rounds up from 1.75 for every element, which for e4m3 is where clipping would begin.
@@ -273,28 +279,23 @@ def _weights(where: str, given: object) -> _Arguments:
     return arguments
 
 
-def _integers(stored: Stored, shape: Shape, scheme: Scheme, is_packed: bool, is_ordered: bool) -> Weight:
-    """Packed words hold value + 8, or value + 128; unpacked tensors hold the value."""
-    n, k = base.matrix_shape(stored, shape)
-    is_int4, grid = scheme.element == "int4", grid_shape(shape, scheme.block)
-    if not is_packed:
-        codes = (stored.take("weight", (torch.int8,), shape) + (8 if is_int4 else 0)).view(torch.uint8)
-        if is_int4 and int(codes.max()) > 15:
-            raise ValueError(f"{stored.key('weight')} has values that need more than 4 bits")
-    elif is_int4:
-        codes = nibbles_of(stored.words("weight_packed", n, k / 8), k)
-    else:
-        codes = bytes_of(stored.words("weight_packed", n, k / 4))[:, :k] ^ 128
-    order = None
-    if is_ordered or "weight_g_idx" in stored:
-        codes, order = base.sorted_by_group(stored, "weight_g_idx", codes, scheme.block)
-    scales = stored.scales("weight_scale", grid)
-    if not is_int4:
-        return Weight(QuantTensor(codes, scales, element="int8", block=scheme.block), order)
+def _integers(stored: Stored, shape: Shape, scheme: Scheme, is_packed: bool, arguments: _Arguments) -> Weight:
+    """Packed words hold each value plus the middle code; unpacked tensors hold the value."""
+    (n, k), bits, grid = base.matrix_shape(stored, shape), arguments.num_bits, grid_shape(shape, scheme.block)
 
-    zeros = None
+    def unsigned(part: str, shape: Shape) -> torch.Tensor:
+        return stored.take(part, (torch.int8,), shape).view(torch.uint8) + (1 << (bits - 1))
+
+    codes = (
+        codes_of(stored.words("weight_packed", n, k * bits / 32), bits, k) if is_packed else unsigned("weight", shape)
+    )
+    if not is_packed and int(codes.max()) >> bits:
+        raise ValueError(f"{stored.key('weight')} has values that need more than {bits} bits")
+    order = zeros = None
+    if arguments.is_ordered or "weight_g_idx" in stored:
+        codes, order = base.sorted_by_group(stored, "weight_g_idx", codes, scheme.block)
     if scheme.zero_point and stored.header("weight_zero_point").dtype == torch.int32:
-        zeros = nibbles_of(stored.words("weight_zero_point", grid[0] / 8, grid[1]).T, grid[0]).T
+        zeros = codes_of(stored.words("weight_zero_point", grid[0] * bits / 32, grid[1]).T, bits, grid[0]).T
     elif scheme.zero_point:
-        zeros = (stored.take("weight_zero_point", (torch.int8,), grid) + 8).view(torch.uint8)
-    return Weight(base.int4_weight(codes, scales, zeros, scheme.block), order)
+        zeros = unsigned("weight_zero_point", grid)
+    return Weight(base.integer_weight(bits, codes, stored.scales("weight_scale", grid), zeros, scheme.block), order)

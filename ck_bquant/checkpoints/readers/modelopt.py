@@ -75,7 +75,7 @@ class ModelOpt(Reader):
         codes = int4.unpack(stored.take("weight", int4.dtypes, (int4.bytes_for(n), k)).T, n).T ^ 8
         scales = stored.scales("weight_scale", base.checked_grid(stored, "group_size", shape, block))
         factors = stored.scales("pre_quant_scale", (1, k)).float() if "pre_quant_scale" in stored else None
-        return base.int4_weight(codes, scales, None, block).with_fields(outer_scales=factors)
+        return base.integer_weight(4, codes, scales, None, block).with_fields(outer_scales=factors)
 
 
 def flattened(config: Config) -> Config:

@@ -223,7 +223,7 @@ class Quark(Reader):
         codes = unpacked("weight", k, n).T if spec.qscheme == "per_group" else unpacked("weight", n, k)
         has_zeros = not is_signed or spec.symmetric is False or "weight_zero_point" in stored
         zeros = unpacked("weight_zero_point", groups, rows).T if has_zeros else None
-        return base.int4_weight(codes, stored.scales("weight_scale", (groups, rows)).T, zeros, block)
+        return base.integer_weight(4, codes, stored.scales("weight_scale", (groups, rows)).T, zeros, block)
 
 
 def _is_among(patterns: Iterable[str], stored: Stored) -> bool:
@@ -245,7 +245,7 @@ def _dynamic_scheme(where: str, spec: _Tensor, element: str, block: Block) -> Sc
     if spec.scale_format != "e8m0":
         require(f"{where}.scale_type", spec.scale_type, (None, "float", "float32", "float16", "bfloat16"))
         scheme = Scheme(element, block, torch.float32)
-        base.refuse_dynamic_int4(where, scheme)
+        base.refuse_narrow_dynamic(where, scheme)
         return scheme
     require(f"{where}.scale_calculation_mode", spec.scale_calculation_mode, (None, "even", "floor"))
     return Scheme(element, block, E8M0, scale_rounding="floor" if spec.scale_calculation_mode == "floor" else "even")

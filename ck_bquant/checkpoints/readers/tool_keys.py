@@ -11,8 +11,9 @@ from ck_bquant.checkpoints.readers.sections import ROOT, AnyCase, Config, Flag, 
 _CALIBRATION = """
     act_group_aware amp batch_size cache_block_outputs enable_alg_ext enable_full_range enable_minmax_tuning
     enable_norm_bias_tuning enable_quanted_input fallback foem gptaq gradient_accumulate_steps hessian
-    low_gpu_mem_usage model_file_base_name module_name_preceding_first_block mse offload_to_disk pad_token_id percdamp
-    sampler smooth smoother static_groups train_bs true_sequential use_quant_input v2 v2_alpha
+    low_gpu_mem_usage model_file_base_name model_free module_name_preceding_first_block mse offload_to_disk
+    pad_token_id percdamp sampler smooth smoother static_groups train_bs true_sequential use_quant_input v2 v2_alpha
+    disable_opt_rtn
 """
 _CHOICE_OF_KERNELS = """
     dequantize device disable_exllama disable_exllamav2 do_fuse exllama_config fuse_max_seq_len max_input_length

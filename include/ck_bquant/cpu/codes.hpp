@@ -6,6 +6,7 @@
 
 #include "ck_bquant/arch/cpu/vectors.hpp"
 #include "ck_bquant/cpu/problem.hpp"
+#include "ck_bquant/cpu/squeezed.hpp"
 
 namespace ck_bquant::cpu {
 
@@ -27,14 +28,18 @@ class CodeLoader {
 
  public:
   explicit CodeLoader(const Problem& problem)
-      : problem_(problem), codes_(problem.b.codes), per_byte_(problem.b.packing.per_byte()) {}
+      : problem_(problem),
+        codes_(problem.b.codes),
+        per_byte_(problem.b.packing.per_byte()),
+        unsqueezer_(Unsqueezer<Isa>::of(problem.b.element)) {}
 
   // The tile that starts at row `k` and column `n`. Whatever lies outside the matrix is finite.
   Codes tile(i64 k, i64 n) {
     const int rows = min<i64>(tile_k, problem_.k - k), columns = min<i64>(panel_n, problem_.n - n);
+    if (unsqueezer_.line && is_plain()) return from_streams(k, n, rows, columns);
     switch (problem_.b.layout) {
       case CodeLayout::panels:
-        return {codes_.data + panel_offset(k, n, problem_.k), tile_bytes() * panel_n};
+        return {panel_words(k, n, problem_.k, tile_k), unsqueezer_.panel ? 0 : tile_bytes() * panel_n};
       case CodeLayout::transposed_panels:
         per_byte_ == 2 ? transpose_panels<8>(k, n, rows, columns) : transpose_panels<4>(k, n, rows, columns);
         // Two neighbouring tiles each fetch one of the parts of the two that follow them along K.
@@ -91,6 +96,37 @@ class CodeLoader {
     return ((across / panel_n * words + (along >> word_shift)) * panel_n + across % panel_n) * 4;
   }
 
+  // From there on, for at most `count` codes of each of the panel's columns.
+  const u8* panel_words(i64 along, i64 across, i64 length, int count) {
+    if (!unsqueezer_.panel) return codes_.data + panel_offset(along, across, length);
+    unsqueezer_.panel(codes_.data, along, across, length, count, padded_);
+    return padded_;
+  }
+
+  bool is_plain() const {
+    return problem_.b.layout == CodeLayout::packed_along_k || problem_.b.layout == CodeLayout::packed_along_n;
+  }
+
+  // Plain codes that are narrower than their fields.
+  Codes from_streams(i64 k, i64 n, int rows, int columns) {
+    if (rows < tile_k || columns < panel_n) std::memset(padded_, 0, sizeof(padded_));
+    if (problem_.b.layout == CodeLayout::packed_along_k) {
+      for (int column = 0; column < columns; ++column) {
+        unsqueezer_.line(codes_.data + (n + column) * codes_.column_stride, codes_.row_stride, k, rows,
+                         padded_ + column * tile_bytes());
+      }
+      transpose({padded_, tile_bytes()});
+    } else {
+      const Lines fields{padded_, panel_n / per_byte_};
+      for (int row = 0; row < rows; ++row) {
+        unsqueezer_.line(codes_.data + (k + row) * codes_.row_stride, codes_.column_stride, n, columns,
+                         padded_ + row * fields.stride);
+      }
+      per_byte_ == 1 ? interleave(fields) : from_rows(fields);
+    }
+    return {words_};
+  }
+
   // The lines where they lie if they are whole and contiguous, else a copy padded with zeros.
   Lines lines(Lines source, i64 byte_stride, Extent present, Extent wanted) {
     if (byte_stride == 1 && present.lines == wanted.lines && present.bytes == wanted.bytes) return source;
@@ -115,7 +151,7 @@ class CodeLoader {
     const int words = ceil_div(columns, per_word);
     if (rows < tile_k || columns < panel_n) std::memset(words_, 0, tile_bytes() * panel_n);
     for (int first_row = 0; first_row < rows; first_row += panel_n) {
-      const u8* source = codes_.data + panel_offset(n, k + first_row, problem_.n);
+      const u8* source = panel_words(n, k + first_row, problem_.n, panel_n);
       for (int word = 0; word < words; word += count) {
         for (int row = 0; row < panel_n; row += lanes) {
           Squares squares[count];
@@ -244,6 +280,7 @@ class CodeLoader {
   const Problem& problem_;
   const Matrix& codes_;
   const int per_byte_;
+  const Unsqueezer<Isa> unsqueezer_;
 };
 
 }  // namespace ck_bquant::cpu

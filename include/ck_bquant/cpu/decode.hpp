@@ -1,4 +1,4 @@
-// Turns words of codes into operands of the multiplier. Every code is exact in bf16, so this never rounds.
+// Turns words of codes into operands of the multiplier. Only nf4 rounds, where they are bf16.
 //
 // A word holds consecutive codes of one column, the first in its lowest bits. A step is what one
 // `multiply_add` consumes: one fp32, or two bf16, in each lane.
@@ -55,7 +55,10 @@ class ArithmeticDecoder {
 
   static CK_CPU_INLINE Floats value(Words words, Floats zeros, int index) {
     if constexpr (has_zeros) {
-      return convert_lanes<Floats>(Ints(words >> 4 * index & 15)) - zeros;
+      return convert_lanes<Floats>(Ints(words >> Code::bits * index & ((1 << Code::bits) - 1))) - zeros;
+    } else if constexpr (is_same<Code, nf4>) {
+      static constexpr Vector<float, 16> values = nf4_values();
+      return Isa::lookup_floats(values.values, words >> 4 * index);
     } else if constexpr (Code::is_integer) {
       // Flipping the top bit of a nibble turns code - 8 into two's complement.
       return convert_lanes<Floats>(sign_extended(Code::bits == 4 ? words ^ 0x88888888 : words, index));
@@ -133,8 +136,14 @@ class TableDecoder {
   Halves table_[table_size / 32];
 };
 
+// A byte's integer is converted sooner than it is looked up. nf4 keeps its fp32 values where products have as many
+// bits.
+template <class Isa, class Code>
+inline constexpr bool suits_table =
+    !(Code::is_integer && Code::bits == 8) && (Isa::has_bf16_dot || !is_same<Code, nf4>);
+
 template <class Isa, class Code, bool with_zeros>
-using Decoder = conditional<Isa::has_lookup && !is_same<Code, int8>, TableDecoder<Isa, Code, with_zeros>,
+using Decoder = conditional<Isa::has_lookup && suits_table<Isa, Code>, TableDecoder<Isa, Code, with_zeros>,
                             ArithmeticDecoder<Isa, Code, with_zeros>>;
 
 }  // namespace ck_bquant::cpu

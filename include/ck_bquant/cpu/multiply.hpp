@@ -120,8 +120,10 @@ struct ElementKernels {
 
   static ElementKernels select(Element element, bool with_zeros) {
     constexpr std::make_integer_sequence<int, max_rows> heights;
-    if (with_zeros) return of<int4, true>(heights);
-    return visit_code(element, [&]<class Code>(Code) { return of<Code, false>(heights); });
+    return visit_code(element, [&]<class Code>(Code) {
+      if (with_zeros && is_same<Code, int4>) return of<int4, true>(heights);
+      return of<Code, is_same<Code, uint8>>(heights);
+    });
   }
 
  private:

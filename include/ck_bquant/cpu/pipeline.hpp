@@ -59,7 +59,10 @@ class Pipeline {
   };
 
   Codes codes_of(const Work& work) { return codes_.tile(work.k, work.n); }
-  bool has_zeros() const { return problem_.b.zeros.data != nullptr; }
+  bool has_zeros() const { return problem_.b.zeros.data || problem_.b.implied_zero; }
+  bool has_nibbles() const { return problem_.b.packing.shares_bytes(); }
+  // What the weights have had taken off when they are decoded to be scaled.
+  float field_zero() const { return has_nibbles() ? int4::default_zero : uint8::default_zero; }
   int codes_per_word() const { return problem_.b.packing.per_word(); }
   // The inner loops take whole words. The rows beyond K meet zeros in A.
   int padded_depth(const Work& work) const { return (work.depth + codes_per_word() - 1) & -codes_per_word(); }
@@ -89,7 +92,7 @@ class Pipeline {
     std::size_t count = 0;
     const bool decodable = for_each_segment(work, segments_, 1, [&](int, const Segment& segment) {
       ++count;
-      return !(Isa::has_lookup && has_zeros() && exceeds(segment.zeros, panel_n, largest_table_zero));
+      return !(Isa::has_lookup && has_zeros() && has_nibbles() && exceeds(segment.zeros, panel_n, largest_table_zero));
     });
     if (!decodable) return false;
 
@@ -108,12 +111,14 @@ class Pipeline {
   bool scale_weights(const Work& work) {
     Segment& whole = segments_[0];
     std::fill_n(whole.scales, panel_n, 1.f);
+    std::fill_n(whole.zeros, panel_n, field_zero());
     whole.end = padded_depth(work);
     const Weight& b = problem_.b;
     const bool vectors_share_scales = b.block_k == 1 && (b.block_n % Isa::lanes == 0 || b.block_n == problem_.n);
     if constexpr (Isa::has_lookup) {
       if (vectors_share_scales && codes_per_word() == RowTables<Isa>::per_word) {
-        const bool reads_in_place = b.layout == CodeLayout::transposed_panels && work.n + panel_n <= problem_.n;
+        const bool reads_in_place =
+            b.layout == CodeLayout::transposed_panels && !b.implied_zero && work.n + panel_n <= problem_.n;
         return reads_in_place ? look_up(work, codes_.stored_tile(work.k, work.n), {&whole, 1})
                               : look_up(work, codes_of(work), {&whole, 1});
       }
@@ -216,7 +221,7 @@ class Pipeline {
     }
   }
 
-  static void shift(Words& operand, auto zero) { operand = Words(Floats(operand) + float(int4::default_zero) - zero); }
+  void shift(Words& operand, auto zero) const { operand = Words(Floats(operand) + field_zero() - zero); }
   static void scale(Words& operand, auto factor) { operand = Words(Floats(operand) * factor); }
 
   // Calls `pass(count, a, sums)` for runs of at most `most` rows.

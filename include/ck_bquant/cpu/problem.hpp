@@ -17,8 +17,8 @@ enum class Element { CK_FOR_EACH_ELEMENT(CK_ENUMERATOR) };
 #undef CK_ENUMERATOR
 
 enum class CodeLayout {
-  packed_along_k,     // a strided matrix of bytes, each with one code or two of the same column
-  packed_along_n,     // the same, each with two codes of the same row
+  packed_along_k,     // a strided matrix of bytes, each with codes of one column
+  packed_along_n,     // the same, each with several codes of one row
   panels,             // [panel][word along K][column of the panel], in 32-bit words
   transposed_panels,  // the panels of B's transpose
 };
@@ -32,12 +32,16 @@ struct Matrix {
 
 struct Weight {
   Element element;
-  Packing packing;
+  Packing packing;   // of its fields
+  int implied_zero;  // for an element that the kernels multiply only with zeros; else 0
   CodeLayout layout;
   i64 block_k, block_n;
   Matrix codes, scales, zeros;
   Matrix outer_scales;  // [1, N]
 };
+
+template <class Code>
+inline constexpr int implied_zero_of = is_same<Code, uint8> || is_squeezed<Code> ? default_zero_of<Code> : 0;
 
 struct Problem {
   i64 m, n, k;
@@ -68,12 +72,11 @@ auto visit_element(Element element, Visitor visit) {
   __builtin_unreachable();
 }
 
-// The same for codes that are in words, where the order of nibbles no longer differs.
+// The same for codes that are in words, where each has a whole field and the order of nibbles no longer differs.
 template <class Visitor>
 auto visit_code(Element element, Visitor visit) {
-  return visit_element(element, [&]<class Code>(Code) {
-    return visit(conditional<Code::high_nibble_first, OffsetNibble<false>, Code>{});
-  });
+  return visit_element(element,
+                       [&]<class Code>(Code) { return visit(conditional<takes_zeros<Code>, FieldOf<Code>, Code>{}); });
 }
 
 }  // namespace ck_bquant::cpu

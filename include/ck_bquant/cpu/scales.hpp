@@ -33,7 +33,10 @@ class ScaleLoader {
 
   void read(i64 block_row, Segment& segment) const {
     read_grid(b_.scales, block_row, segment.scales);
-    if (b_.zeros.data) read_grid(b_.zeros, block_row, segment.zeros);
+    if (b_.zeros.data)
+      read_grid(b_.zeros, block_row, segment.zeros);
+    else if (b_.implied_zero)
+      std::fill_n(segment.zeros, panel_n, b_.implied_zero);
   }
 
   // For blocks that are one row high.
@@ -41,7 +44,10 @@ class ScaleLoader {
     Dense<Isa>::prefetch_run(transposed(b_.scales), block, k + tile_k, tile_k);
     if (b_.zeros.data) Dense<Isa>::prefetch_run(transposed(b_.zeros), block, k + tile_k, tile_k);
     Dense<Isa>::read(transposed(b_.scales), block, k, rows, column.scales);
-    if (b_.zeros.data) Dense<Isa>::read(transposed(b_.zeros), block, k, rows, column.zeros);
+    if (b_.zeros.data)
+      Dense<Isa>::read(transposed(b_.zeros), block, k, rows, column.zeros);
+    else if (b_.implied_zero)
+      std::fill_n(column.zeros, rows, b_.implied_zero);
   }
 
  private:

@@ -35,7 +35,7 @@ class DecodePipeline {
   static_assert(slabs / halves * fragments <= policy.waves, "each wave finishes at most one fragment");
 
   using Sums = Accumulator[slabs][fragments];
-  using RowPairScales = Vector<BlockScale<B::has_zeros>, 2>;
+  using RowPairScales = Vector<typename B::Widened, 2>;
 
   static constexpr int padded_rows = Source::rows_per_lane * arch::wave_size;
 

@@ -56,24 +56,24 @@ CK_DEVICE u32 multiply_pairs(u32 a, u32 b) {
   return arch::fma_pairs<T>(a, b, negative_zero);
 }
 
-template <bool has_zeros>
+template <class Element, bool has_zeros>
 struct BlockScale {
   float scale;
-  static constexpr u32 zero = int4::default_zero;
+  static constexpr u32 zero = default_zero_of<Element>;
 };
-template <>
-struct BlockScale<true> {
+template <class Element>
+struct BlockScale<Element, true> {
   float scale;
   u32 zero;
 };
 
 // A code pair is two codes in a register whose other bits may hold anything:
-// eight-bit codes at bits 0 and 8, four-bit codes at bits 0 and 16. Those of an odd row of weights lie four bits
-// higher, which saves every other shift.
+// eight-bit codes at bits 0 and 8, narrower ones at bits 0 and 16. Up to four bits, those of an odd row of weights lie
+// four bits higher, which saves every other shift.
 
 // What the decoded values of an odd row must be multiplied by.
 template <class T, class Element>
-inline constexpr float odd_row_factor = is_same<T, bf16> && Element::bits == 4 && Element::is_integer ? 4 : 1;
+inline constexpr float odd_row_factor = is_same<T, bf16> && Element::bits <= 4 && Element::is_integer ? 4 : 1;
 
 template <class Scale>
 inline constexpr bool fits_bf16 = !is_same<Scale, fp32> && !is_same<Scale, fp16>;
@@ -120,7 +120,7 @@ CK_DEVICE u32 fnuz_pair_by_hand(u32 codes) {
 
 // Every eight-bit format fits fp16 exactly.
 template <class Element>
-CK_DEVICE u32 bytes_to_fp16_pair(u32 codes) {
+CK_DEVICE u32 bytes_to_fp16_pair(u32 codes, u32 zero = default_zero_of<Element>) {
   if constexpr (is_decoded_by_hand<Element>) {
     return e4m3_pair_by_hand<fp16, true>(codes);
   } else if constexpr (is_fnuz_by_hand<Element>) {
@@ -133,6 +133,9 @@ CK_DEVICE u32 bytes_to_fp16_pair(u32 codes) {
     // The low byte of fp16 1024 counts in ones, so this is 1024 + (value + 128).
     constexpr u32 base = power_of_two_pair<fp16>(10);
     return add_pairs<fp16>(arch::permute_bytes(codes ^ 0x8080, base, 0x5150), base | both_halves(0x8000 | 128));
+  } else if constexpr (is_same<Element, uint8>) {
+    constexpr u32 base = power_of_two_pair<fp16>(10);
+    return add_pairs<fp16>(arch::permute_bytes(codes, base, 0x5150), base + both_halves(0x8000 + zero));
   } else {
     return arch::pack_pair<fp16>(to_float(Element{u8(codes)}), to_float(Element{u8(codes >> 8)}));
   }
@@ -152,31 +155,64 @@ CK_DEVICE u32 nibbles_in_place(u32 codes, int place) {
   }
 }
 
-// The unscaled values of a code pair, exactly, as bf16 or fp16. See odd_row_factor.
+// Four bytes of the table of nf4's values in T: the low (0) or high (1) ones of the codes from `first` on.
+template <class T>
+CK_HOST_DEVICE constexpr u32 nf4_table_word(int byte, int first) {
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) {
+    const float value = nf4_values()[first + i];
+    double size = value < 0 ? -value : value;
+    u32 exponent = T::bias;
+    for (; size != 0 && size < 1; size *= 2) --exponent;
+    const u32 magnitude =
+        size == 0 ? 0 : (exponent << T::mantissa_bits) + u32((size - 1) * (1 << T::mantissa_bits) + 0.5);
+    word |= ((magnitude | (value < 0) << 15) >> 8 * byte & 255) << 8 * i;
+  }
+  return word;
+}
+
+// One lookup serves an even row's pair and an odd row's, where they come from the same register.
+template <class T>
+CK_DEVICE u32 decode_nf4_pair(u32 codes, bool is_odd_row) {
+  const u32 four = arch::permute_bytes(codes, 0, 0x4420), within_half = four & 0x7777;
+  const u32 halves = arch::mask_and_set(four >> 1, 0x4444, 0x3210);
+  const auto look_up = [&]<int byte>() {
+    constexpr u32 table[] = {nf4_table_word<T>(byte, 0), nf4_table_word<T>(byte, 4), nf4_table_word<T>(byte, 8),
+                             nf4_table_word<T>(byte, 12)};
+    return arch::permute_bytes(arch::permute_bytes(table[0], table[1], within_half),
+                               arch::permute_bytes(table[2], table[3], within_half), halves);
+  };
+  return arch::permute_bytes(look_up.template operator()<0>(), look_up.template operator()<1>(),
+                             is_odd_row ? 0x7351 : 0x6240);
+}
+
+// The unscaled values of a code pair, exactly but for nf4, as bf16 or fp16. See odd_row_factor.
 template <class T, class Element>
 CK_DEVICE u32 decode_pair(u32 codes, bool is_odd_row, u32 zero) {
-  const int place = is_odd_row ? 4 : 0;
-  if constexpr (is_decoded_by_hand<Element>) {
+  const int place = is_odd_row && Element::bits <= 4 ? 4 : 0;
+  if constexpr (is_same<Element, nf4>) {
+    return decode_nf4_pair<T>(codes, is_odd_row);
+  } else if constexpr (is_decoded_by_hand<Element>) {
     return e4m3_pair_by_hand<T, false>(codes);
   } else if constexpr (is_fnuz_by_hand<Element>) {
     return fnuz_pair_by_hand<T, Element>(codes);
   } else if constexpr (Element::bits == 8) {
-    const u32 pair = bytes_to_fp16_pair<Element>(codes);
+    const u32 pair = bytes_to_fp16_pair<Element>(codes, zero);
     if constexpr (is_same<T, fp16>) return pair;
     const auto values = arch::unpack_fp16_pair(pair);
     return arch::pack_pair<T>(values[0], values[1]);
   } else if constexpr (Element::is_integer) {
     // The mantissa of this power of two counts in ones: (base + code) - (base + zero).
     constexpr u32 base = power_of_two_pair<T>(T::mantissa_bits);
-    if (is_odd_row && is_same<T, bf16>) {
+    const u32 mask = both_halves(((1 << Element::bits) - 1) << place);
+    if (place != 0 && is_same<T, bf16>) {
       // bf16's mantissa is a bit short for that, but its subnormals count on evenly into the first binade.
       constexpr u32 largest_power = power_of_two_pair<T>(T::bias);
       const u32 offset = multiply_pairs<T>(both_halves(0x8000 + (zero << place)), largest_power);
-      return arch::fma_pairs<T>(codes & both_halves(15 << place), largest_power, offset);
+      return arch::fma_pairs<T>(codes & mask, largest_power, offset);
     }
     const u32 offset = power_of_two_pair<T>(T::mantissa_bits - place) + both_halves(0x8000 + (zero << place));
-    return arch::fma_pairs<T>(arch::mask_and_set(codes, both_halves(15 << place), base), power_of_two_pair<T>(-place),
-                              offset);
+    return arch::fma_pairs<T>(arch::mask_and_set(codes, mask, base), power_of_two_pair<T>(-place), offset);
   } else {
     return multiply_pairs<T>(nibbles_in_place<T, Element>(codes, place), power_of_two_pair<T>(T::bias - Element::bias));
   }
@@ -219,7 +255,7 @@ CK_DEVICE u32 decode_scaled_pair(u32 codes, bool is_odd_row, u32 zero, float sca
   if constexpr (fits_bf16<Scale>) {
     return multiply_pairs<bf16>(decode_pair<bf16, Element>(codes, is_odd_row, zero), bit_cast<u32>(scale));
   } else if constexpr (Element::bits == 8 && !is_decoded_by_hand<Element> && !is_fnuz_by_hand<Element>) {
-    const auto values = arch::unpack_fp16_pair(bytes_to_fp16_pair<Element>(codes));
+    const auto values = arch::unpack_fp16_pair(bytes_to_fp16_pair<Element>(codes, zero));
     return arch::pack_pair<bf16>(values[0] * scale, values[1] * scale);
   } else {
     // Rounding the scale would put the same error into the whole block, so its tail is added back.

@@ -36,7 +36,7 @@ struct Shortcut<fp16, Element, fp16> {
 // the scale is exact, and one instruction takes it off and scales. Only for weights without zeros of their own.
 template <bool high_first, class Scale>
   requires(fits_bf16<Scale>)
-struct Shortcut<bf16, OffsetNibble<high_first>, Scale> {
+struct Shortcut<bf16, OffsetInteger<4, high_first>, Scale> {
   static constexpr int step_exponent = -133, raised_by = 121;
 
   static CK_DEVICE bool allows(float scale) {

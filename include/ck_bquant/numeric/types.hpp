@@ -28,13 +28,13 @@ struct SmallFloat {
   conditional<(bits > 8), u16, u8> code;
 };
 
-// Four-bit codes that stand for code - zero.
-template <bool even_index_is_high>
-struct OffsetNibble {
-  static constexpr int bits = 4;
+// Codes that stand for code - zero.
+template <int width, bool even_index_is_high = false>
+struct OffsetInteger {
+  static constexpr int bits = width;
   static constexpr bool is_integer = true;
   static constexpr bool high_nibble_first = even_index_is_high;
-  static constexpr int default_zero = 8;
+  static constexpr int default_zero = 1 << (bits - 1);
 
   u8 code;
 };
@@ -42,6 +42,15 @@ struct OffsetNibble {
 struct int8 {
   static constexpr int bits = 8;
   static constexpr bool is_integer = true;
+  static constexpr bool high_nibble_first = false;
+
+  u8 code;
+};
+
+// Sixteen quantiles of the normal distribution. Unlike all other elements, they are not exact in 16 bits.
+struct nf4 {
+  static constexpr int bits = 4;
+  static constexpr bool is_integer = false;
   static constexpr bool high_nibble_first = false;
 
   u8 code;
@@ -60,12 +69,21 @@ using e5m2 = SmallFloat<5, 2, 15, Specials::ieee>;
 using e4m3fnuz = SmallFloat<4, 3, 8, Specials::fnuz>;
 using e5m2fnuz = SmallFloat<5, 2, 16, Specials::fnuz>;
 using e2m1 = SmallFloat<2, 1, 1, Specials::none>;
-using int4 = OffsetNibble<false>;
-using pk_int4 = OffsetNibble<true>;
+using int2 = OffsetInteger<2>;
+using int3 = OffsetInteger<3>;
+using int4 = OffsetInteger<4>;
+using pk_int4 = OffsetInteger<4, true>;
+using int5 = OffsetInteger<5>;
+using int6 = OffsetInteger<6>;
+using uint8 = OffsetInteger<8>;
 
 // Every element, by its name in ck_bquant/formats/elements.py.
-#define CK_FOR_EACH_ELEMENT(EACH) \
-  EACH(int4) EACH(pk_int4) EACH(e2m1) EACH(int8) EACH(e4m3) EACH(e5m2) EACH(e4m3fnuz) EACH(e5m2fnuz)
+#define CK_FOR_EACH_ELEMENT(EACH)                                                                            \
+  EACH(int4)                                                                                                 \
+  EACH(pk_int4)                                                                                              \
+  EACH(e2m1)                                                                                                 \
+  EACH(int8) EACH(e4m3) EACH(e5m2) EACH(e4m3fnuz) EACH(e5m2fnuz) EACH(int2) EACH(int3) EACH(int5) EACH(int6) \
+      EACH(uint8) EACH(nf4)
 
 inline constexpr u32 fp32_infinity_bits = 0x7f800000;
 inline constexpr u32 fp32_nan_bits = 0x7fc00000;
@@ -76,8 +94,32 @@ CK_HOST_DEVICE float to_float(float value) { return value; }
 CK_HOST_DEVICE float to_float(bf16 value) { return bit_cast<float>(u32(value.code) << 16); }
 CK_HOST_DEVICE float to_float(int8 value) { return static_cast<signed char>(value.code); }
 
-template <bool high_first>
-CK_HOST_DEVICE float to_float(OffsetNibble<high_first> value) {
+CK_HOST_DEVICE constexpr Vector<float, 16> nf4_values() {
+  return {-1.f,
+          -0.6961928009986877f,
+          -0.5250730514526367f,
+          -0.39491748809814453f,
+          -0.28444138169288635f,
+          -0.18477343022823334f,
+          -0.09105003625154495f,
+          0.f,
+          0.07958029955625534f,
+          0.16093020141124725f,
+          0.24611230194568634f,
+          0.33791524171829224f,
+          0.44070982933044434f,
+          0.5626170039176941f,
+          0.7229568362236023f,
+          1.f};
+}
+
+CK_HOST_DEVICE float to_float(nf4 value) {
+  static constexpr Vector<float, 16> values = nf4_values();
+  return values[value.code];
+}
+
+template <int bits, bool high_first>
+CK_HOST_DEVICE float to_float(OffsetInteger<bits, high_first> value) {
   return float(value.code - value.default_zero);
 }
 

@@ -14,10 +14,6 @@ inline constexpr int bits_of = [] {
 template <class T>
 inline constexpr bool is_integer = requires { requires T::is_integer; };
 
-// Integers whose codes stand for themselves less a zero.
-template <class Element>
-inline constexpr bool takes_zeros = requires { Element::default_zero; };
-
 template <class Element>
 CK_DEVICE float largest_of() {
   if constexpr (is_integer<Element>) {

@@ -31,7 +31,7 @@ class PairScale {
   }
 
   CK_DEVICE u32 decode(u32 codes, bool is_odd_row) const {
-    const u32 zero = B::has_zeros ? words[count - 1] : BlockScale<false>::zero;
+    const u32 zero = B::has_zeros ? words[count - 1] : default_zero_of<Element>;
     if constexpr (is_narrow) {
       return multiply_pairs<bf16>(decode_pair<bf16, Element>(codes, is_odd_row, zero), words[0]);
     } else if constexpr (has_tails) {

@@ -19,6 +19,7 @@ template <class ElementType, Block block_shape, class ScaleType, bool with_zeros
 struct Quantized {
   using Element = ElementType;
   using Scale = ScaleType;
+  using Widened = BlockScale<Element, with_zeros>;
   static constexpr Block block = block_shape;
   static constexpr bool has_zeros = with_zeros;
   static constexpr bool has_outer_scales = with_outer_scales;  // which the epilogue applies
@@ -33,7 +34,7 @@ struct StoredScale {
   typename B::Scale scale;
   u8 zero;
 
-  CK_DEVICE BlockScale<B::has_zeros> widened() const {
+  CK_DEVICE typename B::Widened widened() const {
     if constexpr (B::has_zeros) {
       return {widen(scale), zero};
     } else {

@@ -81,14 +81,18 @@ struct DenseRun {
 template <class B, class Geometry>
 struct QuantizedRun {
   using Element = typename B::Element;
-  using Bytes = Vector<u8, bytes_of<Element>(run_length)>;
+  using Field = FieldOf<Element>;
+  using Bytes = Vector<u8, bytes_of<Field>(run_length)>;
   Bytes bytes;
   StoredScale<B> scales[run_length];
 
   CK_DEVICE void fetch(Coordinate at, Coordinate size, const TensorView& codes, const TensorView& scale_grid,
                        const TensorView& zero_grid) {
     const Coordinate stored = Geometry::oriented(at), stored_size = Geometry::oriented(size);
-    if constexpr (Geometry::is_shuffled) {
+    if constexpr (is_squeezed<Element>) {
+      bytes = {};
+      if (at.row < size.row && at.k < size.k) bytes = squeezed_fields(stored, stored_size.k, codes);
+    } else if constexpr (Geometry::is_shuffled) {
       const i64 offset = shuffle::word_offset(stored.k / step_k, shuffle::lane_of(stored));
       const bool inside = at.row < size.row && at.k < size.k;
       bytes =
@@ -114,17 +118,50 @@ struct QuantizedRun {
   }
 
   CK_DEVICE float unscaled(int element) const {
-    if constexpr (!shares_bytes<Element>) {
+    constexpr int mask = (1 << Element::bits) - 1;
+    if constexpr (!shares_bytes<Field> && takes_zeros<Element>) {
+      return float(int(bytes[element] & mask) - int(scales[scale_holder(element)].widened().zero));
+    } else if constexpr (!shares_bytes<Element>) {
       return widen(Element{bytes[element]});
     } else {
       const bool is_high = (element % 2 == 1) != (Element::high_nibble_first && !Geometry::is_shuffled);
-      const u8 code = bytes[element / 2] >> (is_high ? 4 : 0) & 15;
+      const u8 code = bytes[element / 2] >> (is_high ? 4 : 0) & mask;
       const int zero = scales[scale_holder(element)].widened().zero;
       return Element::is_integer ? float(int(code) - zero) : widen(Element{code});
     }
   }
 
  private:
+  static CK_DEVICE Bytes squeezed_fields(Coordinate stored, int length, const TensorView& codes) {
+    using Fields = conditional<sizeof(Bytes) == 4, u32, u64>;
+    if constexpr (Geometry::is_shuffled) {
+      const i64 offset = shuffle::unit_offset<Element>(stored.k / shuffle::unit_k, shuffle::lane_of(stored));
+      const auto unit = view_as<shuffle::Unit<Element>>(static_cast<const u8*>(codes.data) +
+                                                        stored.row / slab_rows * codes.row_stride + offset);
+      Fields fields = 0;
+      CK_UNROLL
+      for (int step = 0; step < shuffle::unit_steps; ++step) {
+        if (u32(stored.k) / step_k % shuffle::unit_steps != step) continue;
+        const u32 first = shuffle::squeezed_pair<Element>(unit, step, 0),
+                  second = shuffle::squeezed_pair<Element>(unit, step, 2);
+        fields = first;
+        if constexpr (!shares_bytes<Field>)
+          fields = arch::permute_bytes(first, second, 0x5410) | u64(arch::permute_bytes(first, second, 0x7632)) << 32;
+      }
+      return bit_cast<Bytes>(fields);
+    } else {
+      const TensorView view = Geometry::is_across ? codes.transposed() : codes;
+      const u8* first = view.at<const u8>(stored.row, stored.k / run_length * Element::bits);
+      const int bits_inside = min(length - stored.k, run_length) * Element::bits;
+      u64 stream = 0;
+      CK_UNROLL
+      for (int i = 0; i < Element::bits; ++i) {
+        if (8 * i < bits_inside) stream |= u64(first[i * view.column_stride]) << 8 * i;
+      }
+      return bit_cast<Bytes>(Fields(fields_of_stream<Element>(stream)));
+    }
+  }
+
   // The first element of the run that is sure to be in the same block as `element`.
   static CK_HOST_DEVICE constexpr int scale_holder(int element) {
     if ((Geometry::is_across ? B::block.n : B::block.k) % Geometry::span != 0) return element;
@@ -140,7 +177,7 @@ struct CodeRun : QuantizedRun<B, Geometry> {
   CK_DEVICE float operator[](int element) const { return this->unscaled(element); }
 };
 
-// Four-bit codes past the end of K need not stand for zero, and one operand of a product must be zero there.
+// Codes past the end of K need not stand for zero, and one operand of a product must be zero there.
 template <class A, class Geometry>
 struct ZeroPaddedCodeRun : CodeRun<A, Geometry> {
   int k_left;
@@ -150,7 +187,8 @@ struct ZeroPaddedCodeRun : CodeRun<A, Geometry> {
     k_left = size.k - at.k;
   }
   CK_DEVICE float operator[](int element) const {
-    return !shares_bytes<typename A::Element> || Geometry::offset(element).k < k_left ? this->unscaled(element) : 0;
+    constexpr bool is_padded = !shares_bytes<typename A::Element> && !takes_zeros<typename A::Element>;
+    return is_padded || Geometry::offset(element).k < k_left ? this->unscaled(element) : 0;
   }
 };
 

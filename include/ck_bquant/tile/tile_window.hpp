@@ -16,8 +16,10 @@ struct ByteMatrix {
 template <class Tile>
 class TileWindow {
   static constexpr u32 chunks_per_row = Tile::row_bytes / 16;
-  static constexpr u32 chunks = Tile::rows * chunks_per_row;
-  static_assert(chunks_per_row % arch::wave_size == 0 || arch::wave_size % chunks_per_row == 0);
+  // A row whose chunks do not divide among the lanes takes whole turns, in the last of which some lanes rest.
+  static constexpr u32 lanes_per_row = arch::wave_size % chunks_per_row == 0
+                                           ? chunks_per_row
+                                           : ceil_div<u32>(chunks_per_row, arch::wave_size) * arch::wave_size;
 
  public:
   TileWindow() = default;
@@ -41,17 +43,18 @@ class TileWindow {
   // Past the end of a row the tile gets zeros. Rows past the last are left as they were.
   CK_DEVICE void copy_async(u8* tile) const {
     CK_UNROLL
-    for (u32 first = 0; first < chunks; first += arch::wave_size) {
-      const int row = first / chunks_per_row, chunk = first % chunks_per_row;
+    for (u32 first = 0; first < Tile::rows * lanes_per_row; first += arch::wave_size) {
+      const int row = first / lanes_per_row, chunk = first % lanes_per_row;
       if (row >= rows_left) continue;
+      if (lanes_per_row != chunks_per_row && chunk + lane_chunk() >= int(chunks_per_row)) continue;
       arch::copy_async(tile + Tile::sum(Tile::offset(lane_row(), lane_chunk() * 16), Tile::offset(row, chunk * 16)),
                        source + row * pitch + chunk * 16, chunk < chunks_left);
     }
   }
 
  private:
-  static CK_DEVICE int lane_row() { return u32(arch::lane_index()) / chunks_per_row; }
-  static CK_DEVICE int lane_chunk() { return u32(arch::lane_index()) % chunks_per_row; }
+  static CK_DEVICE int lane_row() { return u32(arch::lane_index()) / lanes_per_row; }
+  static CK_DEVICE int lane_chunk() { return u32(arch::lane_index()) % lanes_per_row; }
 
   const u8* source;
   i64 pitch;

@@ -23,19 +23,25 @@ struct AdjacentSlabs {
 template <class Element, int rows, int k>
 struct WeightTile<Element, Layout::shuffled, rows, k> : AdjacentSlabs {
   static_assert(shares_bytes<Element> && k % shuffle::unit_k == 0);
-  using Tile = SharedTile<rows / slab_rows, k * shuffle::bytes_per_k, false>;
+  using Tile = SharedTile<rows / slab_rows, bytes_of<Element>(slab_rows* k), false>;
 
   static CK_DEVICE int tile_row(int n) { return ceil_div<u32>(n, slab_rows); }
-  static CK_DEVICE i64 byte(int at_k) {
-    return shuffle::word_offset(ceil_div<u32>(at_k, shuffle::unit_k) * shuffle::unit_steps, 0);
-  }
+  static CK_DEVICE i64 byte(int at_k) { return shuffle::unit_offset<Element>(ceil_div<u32>(at_k, shuffle::unit_k), 0); }
 
   template <int steps>
   static CK_DEVICE void load(WeightFragment (&codes)[steps], const u8* tile, u32 slab, int first_step) {
-    const auto words = view_as<Vector<u32, steps>>(tile + slab * Tile::row_bytes +
-                                                   u32(shuffle::word_offset(first_step, lane_in_slab())));
-    CK_UNROLL
-    for (int i = 0; i < steps * 4; ++i) codes[i / 4][i % 4] = words[i / 4] >> i % 4 / 2 * 8;
+    const u8* row = tile + slab * Tile::row_bytes;
+    if constexpr (is_squeezed<Element>) {
+      const u32 offset = shuffle::unit_offset<Element>(first_step / shuffle::unit_steps, lane_in_slab());
+      const auto unit = view_as<shuffle::Unit<Element>>(row + offset);
+      CK_UNROLL
+      for (int i = 0; i < steps * 4; ++i)
+        codes[i / 4][i % 4] = shuffle::squeezed_pair<Element>(unit, first_step % shuffle::unit_steps + i / 4, i % 4);
+    } else {
+      const auto words = view_as<Vector<u32, steps>>(row + u32(shuffle::word_offset(first_step, lane_in_slab())));
+      CK_UNROLL
+      for (int i = 0; i < steps * 4; ++i) codes[i / 4][i % 4] = words[i / 4] >> i % 4 / 2 * 8;
+    }
   }
 };
 

@@ -43,6 +43,8 @@ _LONGEST_WITH_PREFETCH_US = 60
 _MOST_SPLIT_ROWS = 1 << 30
 _FUSABLE = "FP8 in blocks of 32, 64 or 128 along a row, with fp32 or e8m0 scales"
 
+_IN_ROWS = "in contiguous rows that start on 16 bytes, or "
+
 Rule = tuple[bool, str]
 """Whether a requirement holds, and its words."""
 
@@ -119,7 +121,8 @@ class Pipeline(ABC):
     def chain(cls, problem: Problem, route: Route) -> Chain:
         """The steps that leave a problem for its kernel."""
         chain = cls._with_a_rounded(problem, route)
-        if cls.splits_fp32 and chain.problem.a_data.dtype == torch.float32 and not chain.problem.a_quant:
+        splits = cls.splits_fp32 and problem.b.element.is_exact_in_16_bits
+        if splits and chain.problem.a_data.dtype == torch.float32 and not chain.problem.a_quant:
             return chain.with_split_a()
         return chain if cls.reads_a_in_place(chain.problem) else chain.with_aligned_a()
 
@@ -311,6 +314,10 @@ class Pipeline(ABC):
             return 192
         if p.b.has_fine_scales:
             return 166 + (0 if p.b_layout is Layout.shuffled else 40)
+        if not p.b.element.is_exact_in_16_bits:
+            return 200 if p.b_layout is Layout.shuffled else 400
+        if p.b.element.is_squeezed:
+            return 84 if p.b.element.field.shares_bytes else 100
         if not p.b.element.shares_bytes:
             return 144 if to_bf16 else 48
         return (74 if p.b.element.is_integer else 138) + (0 if p.b_layout is Layout.shuffled else 40)
@@ -338,7 +345,7 @@ def tuned_needs(problem: Problem, *, takes_pair_scales: bool = False, takes_fine
     return [
         (problem.a_data.dtype.itemsize <= 2, "A in bf16, fp16 or FP8"),
         (has_blocks, f"blocks that are multiples of {TUNED_BLOCK_K} along K"),
-        (has_layout, "B in contiguous rows that start on 16 bytes, or preshuffled along K"),
+        (has_layout, f"B {'' if types.b.element.is_squeezed else _IN_ROWS}preshuffled along K"),
     ]
 
 

@@ -42,6 +42,7 @@ _PREFETCH_K = 256
 """Asking L2 for more holds up the first stage."""
 _WIDTHS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 208, 256)
 _GROUPED_BOX_ROWS = 16
+_TILE_ALIGNMENT, _WIDEST_BOX_BYTES = 1024, 2048
 _ROWS_AND_WAVES = ((64, 4), (128, 4), (128, 8), (192, 12), (256, 8))
 _MAPS = ("a", "a_short", "b", "b_short", "out")
 """The tensor maps that precede GemmArgs; see Args in include/ck_bquant/gemm/hopper/ring.hpp."""
@@ -150,6 +151,11 @@ class Hopper(Pipeline):
             return shape_rules
         outputs = c.n // p.rows_per_output
         return [
+            (self.weight_bytes(c.n // p.halves, c.k) % _TILE_ALIGNMENT == 0, "n x k codes to fill whole kilobytes"),
+            (
+                p.b_layout is not Layout.shuffled or self.weight_bytes(SLAB_ROWS, c.k) <= _WIDEST_BOX_BYTES,
+                "a k of at most 128 for codes of over four bits",
+            ),
             (layout.slabs >= p.halves, "n of 32 for each wave, for a gated activation"),
             (
                 layout.part_tokens == c.m or p.a_layout is Layout.along_k or layout.part_tokens % 64 == 0,

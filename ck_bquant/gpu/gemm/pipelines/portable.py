@@ -50,8 +50,8 @@ class Portable(Pipeline):
 
     @staticmethod
     def multiplies_fp8(a: QuantizedType, b: QuantizedType) -> bool:
-        # Codes that no FP8 instruction takes multiply as bf16, which holds them all.
-        return _has_even_runs(a) and _has_even_runs(b) and not a.has_zeros
+        # Codes that no FP8 instruction takes multiply as bf16.
+        return all(_has_even_runs(each) and each.element.is_exact_in_16_bits for each in (a, b)) and not a.has_zeros
 
     @staticmethod
     def needs(problem: Problem, target: Target) -> list[Rule]:

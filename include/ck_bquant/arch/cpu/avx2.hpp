@@ -15,6 +15,13 @@ struct Avx2 : Vectors<8> {
   static CK_CPU_INLINE Floats multiply_add(u32 a, Words b, Floats sum) {
     return fma(Floats(Words{} + a), Floats(b), sum);
   }
+
+  static CK_CPU_INLINE Floats lookup_floats(const float (&table)[16], Words index) {
+    const auto among_eight = [=](const float* eight) {
+      return _mm256_permutevar8x32_ps(load<Floats>(eight), __m256i(index));
+    };
+    return _mm256_blendv_ps(among_eight(table), among_eight(table + 8), Floats(index << 28));
+  }
 };
 
 }  // namespace ck_bquant::cpu

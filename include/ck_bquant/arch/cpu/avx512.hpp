@@ -27,6 +27,9 @@ struct Avx512 : Vectors<16> {
   static CK_CPU_INLINE Words lookup_16(Words table, Words index) {
     return Words(_mm512_permutexvar_epi32(__m512i(index), __m512i(table)));
   }
+  static CK_CPU_INLINE Floats lookup_floats(const float (&table)[16], Words index) {
+    return Floats(lookup_16(load<Words>(table), index));
+  }
 
   // table[index % 32] in each 16-bit lane.
   static CK_CPU_INLINE Halves lookup_32(Halves table, Halves index) {

@@ -13,6 +13,13 @@ struct Portable : Vectors<4> {
   static CK_CPU_INLINE Floats multiply_add(u32 a, Words b, Floats sum) {
     return fma(Floats(Words{} + a), Floats(b), sum);
   }
+
+  // table[index % 16] in each lane.
+  static CK_CPU_INLINE Floats lookup_floats(const float (&table)[16], Words index) {
+    Floats values;
+    for (int lane = 0; lane < lanes; ++lane) values[lane] = table[index[lane] % 16];
+    return values;
+  }
 };
 
 }  // namespace ck_bquant::cpu

@@ -72,7 +72,7 @@ struct Ring {
 
   // One run of K. Rows count through the first half of B and then the second.
   struct Scales {
-    using Row = BlockScale<B::has_zeros>;
+    using Row = typename B::Widened;
     static constexpr int row_bytes = scaled_rows * (has_fine_scales<B> ? sizeof(Token) : sizeof(Row));
     static constexpr int padded_tokens = max(tile.m / policy.band_tokens, 16);
     alignas(16) u8 bytes[max<int>(row_bytes + bands * padded_tokens * sizeof(float), 16)];

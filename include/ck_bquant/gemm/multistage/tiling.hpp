@@ -87,7 +87,7 @@ struct Tiling {
   // Each rank has tiles of its own, so all read theirs at the same constant offsets.
   using Weights = WeightTile<Element, Problem::layouts.b, half_rows, wave_k>;
   using Tokens = TokenTile<tile.m, wave_k * sizeof(Token)>;
-  using RowScale = BlockScale<B::has_zeros>;
+  using RowScale = typename B::Widened;
 
   struct alignas(128) Stage {
     u8 tokens[policy.waves_k][Tokens::bytes];
