@@ -88,6 +88,7 @@ def main() -> None:
     # With random weights, all tokens would choose the same experts.
     os.environ["VLLM_MOE_ROUTING_SIMULATION_STRATEGY"] = "uniform_random"
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that this process sees the engine's memory
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
 
     rows = []
     for contender in options.contenders:
@@ -98,16 +99,20 @@ def main() -> None:
     if "vllm" in options.contenders:
         print("\nvLLM's time over each contender's:")
         times = pd.DataFrame({"decode": table["decode_ms"], "prefill": 1 / table["prefill_tokens_per_s"]})
-        print(times.drop("vllm").rdiv(times.loc["vllm"], level="case").round(2).to_string())
+        print(
+            times[table.index.get_level_values(0) != "vllm"].rdiv(times.loc["vllm"], level="case").round(2).to_string()
+        )
 
 
 def _round(contender: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core"])
-    pipes, processes, rows = {}, [], []
+    pipes, processes, rows, folder = {}, [], [], tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     for case in options.cases:
         pipes[case], theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(case, contender, options, theirs)))
+        processes.append(
+            context.Process(target=_serve, args=(case, contender, options, Path(folder.name, case), theirs))
+        )
         processes[-1].start()
         theirs.close()
     started = {case: _answer(pipe) for case, pipe in pipes.items()}
@@ -119,6 +124,7 @@ def _round(contender: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     for process in processes:
         process.kill()
         process.join()
+    folder.cleanup()
     return rows
 
 
@@ -130,12 +136,15 @@ def _answer(pipe: Any) -> dict[str, float]:
         return {}
 
 
-def _serve(case: str, contender: str, options: argparse.Namespace, pipe: Any) -> None:
+def _serve(case: str, contender: str, options: argparse.Namespace, folder: Path, pipe: Any) -> None:
     import torch
 
+    folder.mkdir()
+    for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # so that no engine gains from an earlier one's
+        os.environ[cache] = str(folder / cache)
     peaks = _watch_peaks(torch)
     start = time.perf_counter()
-    engine = _engine(case, CONTENDERS[contender], options)
+    engine = _engine(case, CONTENDERS[contender], options, folder)
     pipe.send({"start_s": time.perf_counter() - start})
     pipe.recv()
     steps = {}
@@ -166,7 +175,7 @@ def _watch_peaks(torch: Any) -> list[int]:
     return peaks
 
 
-def _engine(case: str, ours: dict[str, Any] | None, options: argparse.Namespace) -> Any:
+def _engine(case: str, ours: dict[str, Any] | None, options: argparse.Namespace, folder: Path) -> Any:
     from vllm import LLM
 
     model, form = case.split("_")
@@ -183,11 +192,10 @@ def _engine(case: str, ours: dict[str, Any] | None, options: argparse.Namespace)
         "kv_cache_memory_bytes": _CACHE_BYTES,
         "gpu_memory_utilization": 0.01,  # with a size for the cache, it only asks for this much to be free
         "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
-        **({} if ours is None else {"quantization": "ck_bquant", "additional_config": {"ck_bquant": ours}}),
+        **({} if ours is None else {"quantization": "ck_bquant", "additional_config": {"ck_bquant": dict(ours)}}),
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return LLM(folder, **arguments | options.engine)
+    (folder / "config.json").write_text(json.dumps(config))
+    return LLM(str(folder), **arguments | options.engine)
 
 
 def _seconds(engine: Any, batch: int, prompt: int, steps: int, repeats: int = 3) -> float:
