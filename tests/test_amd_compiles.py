@@ -74,8 +74,7 @@ def test_the_multistage_pipeline_serves_every_m(arch, m, formats):
     plan = plan_for(arch, formats, m, (4096, 4096), "multistage" if m > 64 else None)  # or else the vendor route
     (instance,) = (each for each in instances_of([plan]) if each.name.startswith("multistage"))
     cache.code_object(instance, arch)
-    is_bf16 = formats[1:] == (None, torch.bfloat16)
-    assert mfmas_in(cache.entry_path(instance, arch), arch) == {BF16[0] if is_bf16 else FP16[0]}
+    assert mfmas_in(cache.entry_path(instance, arch), arch) == {FP16[0] if torch.float16 in formats else BF16[0]}
 
 
 @needs_tools
@@ -115,7 +114,7 @@ def test_warm_leaves_code_objects_in_the_cache(arch, tmp_path, monkeypatch):
     result = CliRunner().invoke(app, ["warm", str(shapes), "--arch", arch])
     assert result.exit_code == 0, result.output
     found = [mfmas_in(path, arch) for path in sorted((tmp_path / "kernels" / arch).glob("*.hsaco"))]
-    assert set().union(*found) == {BF16[0], FP16[0]}
+    assert set().union(*found) == {BF16[0]}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
