@@ -199,6 +199,13 @@ def test_a_quant_rounds_both_inputs(a_quant, hidden, device):
     assert not torch.equal(out, ck.moe(**layer | {"a_quant": None}, **inputs))
 
 
+@pytest.mark.parametrize("machine", ["cpu", "model"])
+def test_a_quant_with_a_table(device):
+    """In fp32, as any rounding of the first product would move some of these coarse codes by a whole step."""
+    layer = make_layer(device, scheme="fp8_block", a_quant="nf4")
+    check(layer, make_inputs(layer, 37, dtype=FP32), tolerance=1e-3)
+
+
 @pytest.mark.parametrize("machine", ["whole model", GPU])
 @pytest.mark.usefixtures("poisoned_scratch")
 @pytest.mark.parametrize(("a_quant", "tokens"), [("fp8_g128", 9), ("fp8_g128", 150), ("mxfp8", 150)])

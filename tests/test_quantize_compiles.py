@@ -19,6 +19,8 @@ CALLS = {
     "rows": lambda: ck.quantize(empty(4096), "mxfp4"),
     "zeros": lambda: ck.quantize(empty(4096), "int4_g32_zp"),
     "column_major": lambda: ck.quantize(torch.empty(128, 128).T, "int4_g128"),
+    "stream": lambda: ck.quantize(empty(4096), "int5_g64_zp"),
+    "table": lambda: ck.quantize(empty(4096), "nf4"),
     "outer": lambda: ck.quantize(torch.empty(1024, 4096).T, "nvfp4"),
     "gather": lambda: gather_columns(empty(28672), torch.arange(28672).int()),
     "widest_row": lambda: ck.quantize(empty(32768), "fp8_row"),

@@ -11,7 +11,6 @@ from quant_routes import assert_same_bytes, awkward, on_kernels, running_on
 
 import ck_bquant as ck
 from ck_bquant.formats.descriptions import Array
-from ck_bquant.formats.elements import ELEMENTS
 from ck_bquant.gpu.backend import GpuBackend
 from ck_bquant.gpu.jit.machine import Machine
 from ck_bquant.gpu.target import Target
@@ -24,9 +23,7 @@ ZP = ck.SCHEMES["int4_g32_zp"]
 NVFP4 = ck.SCHEMES["nvfp4"]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in ck.SCHEMES if ELEMENTS[ck.SCHEMES[name].element].has_quantize_kernels]
-)
+@pytest.mark.parametrize("name", ck.SCHEMES)
 def test_no_named_scheme_takes_torch_ops(name):
     backend, config = GpuBackend(torch.device("cpu"), Machine(Target.named("sm_90a"))), ck.QuantizeConfig()
     plan, values = Plan(()), torch.empty(4096, 4096, dtype=BF16, device="meta")
@@ -51,6 +48,13 @@ def test_no_named_scheme_takes_torch_ops(name):
         (ck.Scheme("pk_int4", (64, 1), E8M0), FP32, (136, 136), "C", "tight"),
         (replace(ZP, block=(16, 32)), FP16, (70, 136), "R", "tight"),
         (ck.Scheme("int8", (8, 1)), BF16, (70, 136), "R", "tight"),
+        ("int2_g32", BF16, (70, 136), "R", "tight"),
+        ("int3_g64_zp", FP16, (70, 133), "R", "odd"),
+        ("int3_g128", BF16, (72, 264), "C", "tight"),
+        (ck.Scheme("int5", (32, 1)), BF16, (70, 139), "R", "tight"),
+        ("int6_g32_zp", BF16, (9, 4104), "R", "padded"),
+        ("int8_g32_zp", FP32, (70, 136), "R", "tight"),
+        (ck.Scheme("nf4", (16, 1)), BF16, (70, 133), "R", "tight"),
         ("fp8_block", BF16, (264, 136), "C", "padded"),
         (NVFP4, BF16, (3, 70, 264), "R", "tight"),
         (replace(NVFP4, element="int8", block=(1, 32)), FP16, (70, 133), "R", "odd"),
@@ -84,6 +88,9 @@ def test_kernels_match_torch_ops(machine, scheme, dtype, shape, order, storage):
         (ck.Scheme("int8", (1, 8), E8M0), BF16),
         (ck.Scheme("int8", (1, 8), FP32), FP32),
         (ck.Scheme("e4m3", (1, 8)), FP16),
+        (ck.Scheme("nf4", (1, 8), FP32), FP32),
+        (ck.Scheme("int2", (1, 8)), BF16),
+        (ck.Scheme("uint8", (1, 8), zero_point=True), FP32),
         (ck.Scheme("int4", (1, 8), torch.float8_e4m3fn), FP16),
         (ck.Scheme("e2m1", (1, 8), torch.float8_e5m2), FP16),
         (replace(NVFP4, block=(1, 8)), FP16),
@@ -104,7 +111,11 @@ def test_scales_of_every_magnitude_and_ties(machine, scheme, dtype):
 
 
 @on_kernels
-@pytest.mark.parametrize(("scheme", "dtype"), [("int8_row", FP32), (replace(ZP, element="pk_int4"), BF16)], ids=str)
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [("int8_row", FP32), ("int5_g32_zp", BF16), ("nf4", FP16), (replace(ZP, element="pk_int4"), BF16)],
+    ids=str,
+)
 def test_round_trips_of_integers(machine, scheme, dtype):
     x = awkward((70, 136), BF16)
     expected = ck.quantize(x, scheme).dequantize(dtype)
@@ -114,13 +125,28 @@ def test_round_trips_of_integers(machine, scheme, dtype):
 
 
 @on_kernels
-@pytest.mark.parametrize("element", ["int8", "pk_int4"])
+@pytest.mark.parametrize("element", ["int8", "pk_int4", "int3", "nf4"])
 def test_integers_under_given_scales(machine, element):
     x, scheme = awkward((70, 73), BF16), ck.Scheme(element, (1, 32))
     scales = torch.tensor([0.37, -0.5, 0, torch.nan, torch.inf, 1e-40, 3e4]).repeat(30).view(70, 3)
     expected = ck.quantize(x, scheme, scales=scales)
     with running_on(machine) as device:
         assert_same_bytes(ck.quantize(x.to(device), scheme, scales=scales.to(device)), expected)
+
+
+@on_kernels
+def test_nf4_changes_its_code_just_above_each_midpoint(machine):
+    values = ck.QuantTensor(
+        torch.arange(8, dtype=torch.uint8)[None] * 34 + 16,
+        torch.ones(1, 1),
+        element="nf4",
+        block=(1, 16),
+        shape=(1, 16),
+    ).dequantize(FP32)[0]
+    midpoints = (values[:-1] + values[1:]) / 2
+    x = torch.stack([torch.cat((each, values[:1])) for each in (midpoints, midpoints.nextafter(values[1:]))])
+    with running_on(machine) as device:
+        assert ck.quantize(x.to(device), "nf4").codes().tolist() == [[*range(15), 0], [*range(1, 16), 0]]
 
 
 @on_kernels

@@ -47,11 +47,6 @@ class Element(ABC):
         return self.mantissa_bits is None
 
     @property
-    def has_quantize_kernels(self) -> bool:
-        """Whether include/ck_bquant/numeric/words.hpp converts it. Otherwise torch ops quantize it."""
-        return not self.is_squeezed
-
-    @property
     def has_nan(self) -> bool:
         return False
 
@@ -218,10 +213,6 @@ class NormalFloat(Element):
 
     @property
     def is_integer(self) -> bool:
-        return False
-
-    @property
-    def has_quantize_kernels(self) -> bool:
         return False
 
     def decode(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -138,13 +138,7 @@ class QuantKernels:
     def dequantize(self, x: Buffer[Quantized], dtype: torch.dtype) -> Buffer[Array] | None:
         """The result is contiguous along the axis that the codes are."""
         q, swaps = x.holds, x.holds.packed_axis == -2
-        if (
-            not q.element.has_quantize_kernels
-            or q.element.is_integer
-            or q.shuffle
-            or q.outer_scales
-            or dtype not in ACTIVATION_DTYPES
-        ):
+        if q.element.mantissa_bits is None or q.shuffle or q.outer_scales or dtype not in ACTIVATION_DTYPES:
             return None
         stored = q.transposed if swaps else q
         if stored.data.strides[-1] != 1 or not fits_kernels(stored.shape):
@@ -210,9 +204,7 @@ class QuantKernels:
         tall = next(
             (each for each in schemes if each.block[0] in BLOCK_SIDES and each.block[1] in (1, *BLOCK_SIDES)), None
         )
-        if len({row_wise, tall} - {None}) != len(schemes) or not (
-            all(map(_has_quantizer, schemes)) and fits_kernels(shape)
-        ):
+        if len({row_wise, tall} - {None}) != len(schemes) or not fits_kernels(shape):
             return None
 
         transposes = is_column_major(x.holds) and not offsets and config.pieces in (None, PIECE)
@@ -243,17 +235,19 @@ class QuantKernels:
         self, x: Buffer[Array], scheme: Scheme, config: QuantizeConfig, given: Buffer[Array] | None
     ) -> Buffer[Quantized] | None:
         element, shape = ELEMENTS[scheme.element], x.holds.shape
-        is_served = element.has_quantize_kernels and not element.takes_zeros and _is_row_wise(scheme)
+        is_served = not element.takes_zeros and _is_row_wise(scheme)
         if not (is_served and fits_kernels(shape)) or (given and given.holds.dtype != torch.float32):
             return None
         holds = described_under(scheme, shape, x.holds.dtype, self.device, given.holds if given else None)
-        return append_outer_scaled(self.plan, _span_job(x, scheme.block[1], config), scheme, holds, given, self.target)
+        return append_outer_scaled(
+            self.plan, _span_job(x, scheme.block[1], _for_scheme(config, scheme)), scheme, holds, given, self.target
+        )
 
     def _encode(
         self, x: Buffer[Array], scheme: Scheme, config: QuantizeConfig | None, scales: Buffer[Array]
     ) -> Buffer[Quantized] | None:
         element, shape, dtype = ELEMENTS[scheme.element], x.holds.shape, scales.holds.dtype
-        if not (element.has_quantize_kernels and fits_kernels(shape)) or scheme.zero_point:
+        if not fits_kernels(shape) or scheme.zero_point:
             return None
         if config is None and element.has_nan:
             # Only a GEMM reads them, so they can stay where they are, and one value can stand for the grid.
@@ -290,11 +284,7 @@ def fits_kernels(shape: tuple[int, ...]) -> bool:
 
 
 def has_row_quantizer(scheme: Scheme) -> bool:
-    return _has_quantizer(scheme) and scheme.block[0] == 1 and scheme.block[1] in (-1, *BLOCK_SIDES)
-
-
-def _has_quantizer(scheme: Scheme) -> bool:
-    return ELEMENTS[scheme.element].has_quantize_kernels and not scheme.outer_scale
+    return not scheme.outer_scale and scheme.block[0] == 1 and scheme.block[1] in (-1, *BLOCK_SIDES)
 
 
 def _is_row_wise(scheme: Scheme) -> bool:
@@ -311,14 +301,22 @@ def _span_job(x: Buffer[Array], block_columns: int, config: QuantizeConfig) -> J
 
 def _row_job(x: Buffer[Array], scheme: Scheme, config: QuantizeConfig) -> Job | None:
     """For blocks within a row, or of a whole matrix."""
-    shape, is_whole = x.holds.shape, _has_quantizer(scheme) and scheme.block == (-1, -1)
+    shape, is_whole = x.holds.shape, scheme.block == (-1, -1)
     if not fits_kernels(shape) or not (has_row_quantizer(scheme) or is_whole):
         return None
+    config = _for_scheme(config, scheme)
     job = _span_job(x, scheme.block[1], config)
     if scheme.block != (1, -1) or job.transposes:
         return job
     # A row too wide for registers takes two passes.
     return replace(job, policy=whole_row_policy(shape[-1], 1, x.holds.dtype.itemsize, config) or job.policy)
+
+
+def _for_scheme(config: QuantizeConfig, scheme: Scheme) -> QuantizeConfig:
+    """Where a value takes many instructions, more pieces share those that find a lane's place."""
+    if (config.threads or config.pieces) or (ELEMENTS[scheme.element].mantissa_bits and not scheme.outer_scale):
+        return config
+    return replace(config, threads=128, pieces=4)
 
 
 def _has_few_values(shape: tuple[int, ...]) -> bool:

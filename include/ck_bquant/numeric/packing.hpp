@@ -84,6 +84,19 @@ CK_HOST_DEVICE constexpr u64 fields_of_stream(u64 stream) {
   return stream;
 }
 
+// The inverse of fields_of_stream(), for fields that hold nothing but their codes. `Bits` holds all eight.
+template <class Element, class Bits>
+CK_HOST_DEVICE constexpr Bits stream_of_fields(Bits fields) {
+  constexpr int bits = Element::bits, width = FieldOf<Element>::bits;
+  CK_UNROLL
+  for (int half = 1; half < 8; half *= 2) {
+    const Bits starts = half == 4 ? 1 : ~Bits() / ((Bits(1) << 2 * half * width) - 1);
+    const Bits lower = ((Bits(1) << half * bits) - 1) * starts;
+    fields = (fields & lower) | (fields >> half * (width - bits) & lower << half * bits);
+  }
+  return fields;
+}
+
 // For a count that fills whole bytes.
 template <class Element>
 CK_HOST_DEVICE constexpr int bytes_of(int count) {

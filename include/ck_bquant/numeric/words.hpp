@@ -5,11 +5,17 @@
 
 namespace ck_bquant {
 
+// In a register, where a narrow code has a whole field.
 template <class T>
 inline constexpr int bits_of = [] {
-  if constexpr (requires { T::bits; }) return T::bits;
+  if constexpr (requires { requires T::bits <= 4; }) return 4;
   return int(8 * sizeof(T));
 }();
+template <class Element>
+inline constexpr Packing fields_of{bits_of<Element>, Element::high_nibble_first};
+
+template <class T>
+inline constexpr bool is_small_float = requires { T::specials; };
 
 template <class T>
 inline constexpr bool is_integer = requires { requires T::is_integer; };
@@ -18,6 +24,8 @@ template <class Element>
 CK_DEVICE float largest_of() {
   if constexpr (is_integer<Element>) {
     return (1 << (Element::bits - 1)) - 1;
+  } else if constexpr (is_same<Element, nf4>) {
+    return 1;
   } else {
     return to_float(Element{Element::largest_code});
   }
@@ -40,8 +48,8 @@ CK_DEVICE Vector<float, count> widen_words(const Words<T, count>& words) {
       two = {bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000)};
     } else if constexpr (is_same<T, fp16>) {
       two = arch::unpack_fp16_pair(pair);
-    } else if constexpr (is_integer<T>) {
-      constexpr Packing packing = packing_of<T>;
+    } else if constexpr (!is_small_float<T>) {
+      constexpr Packing packing = fields_of<T>;
       two = {to_float(T{packing.code_in(pair, T::high_nibble_first)}),
              to_float(T{packing.code_in(pair, !T::high_nibble_first)})};
     } else if constexpr (is_same<T, e2m1>) {
@@ -82,11 +90,39 @@ CK_DEVICE u32 nearest_e2m1(float value) {
   return steps - rounding_addend_bits + (bit_cast<u32>(value) >> 31 << 3);
 }
 
+// Cells a sixteenth wide are narrower than any step between NF4's values, so each has at most two codes.
+struct alignas(8) Nf4Cell {
+  float threshold;
+  u32 lower_code;
+};
+
+CK_HOST_DEVICE constexpr Vector<Nf4Cell, 33> nf4_cells() {
+  constexpr Vector<float, 16> values = nf4_values();
+  const auto midpoint = [&](u32 code) { return (values[code] + values[code + 1]) / 2; };
+  Vector<Nf4Cell, 33> cells{};
+  for (u32 cell = 0, code = 0; cell < 33; ++cell) {
+    while (code < 14 && midpoint(code) < (cell - 16.5f) / 16) ++code;
+    cells[cell] = {midpoint(code), code};
+  }
+  return cells;
+}
+
+// A tie goes to the lower code.
+CK_DEVICE u32 nearest_nf4(float value) {
+  static constexpr Vector<Nf4Cell, 33> cells = nf4_cells();
+  const int rounded = bit_cast<int>(arch::fused_multiply_add(value, 16, rounding_addend));
+  const Nf4Cell cell =
+      cells[min(max(rounded, rounding_addend_bits - 16), rounding_addend_bits + 16) - (rounding_addend_bits - 16)];
+  return cell.lower_code + (value > cell.threshold);
+}
+
 // Two FP8 or FP4 codes, the first in the low bits. Rounds to nearest even and saturates.
 template <class Element>
 CK_DEVICE u32 encode_pair(float first, float second) {
   if constexpr (is_same<Element, e2m1>) {
     return nearest_e2m1(first) + (nearest_e2m1(second) << 4);
+  } else if constexpr (is_same<Element, nf4>) {
+    return nearest_nf4(first) + (nearest_nf4(second) << 4);
   } else if constexpr (Element::specials == Specials::fnuz && !arch::computes_in_fnuz) {
     return from_float<Element>(first).code | from_float<Element>(second).code << 8;
   } else {
@@ -103,19 +139,19 @@ CK_DEVICE u32 steps_from_lowest(float value) {
 
 template <class Element, int count>
 CK_DEVICE Words<Element, count> encode_words(const Vector<float, count>& values) {
-  constexpr int per_word = 32 / Element::bits;
+  constexpr int per_word = 32 / bits_of<Element>;
   Words<Element, count> words{};
   if constexpr (is_integer<Element>) {
     CK_UNROLL
     for (int i = 0; i < count; ++i)
       words[i / per_word] += steps_from_lowest<Element>(values[i ^ Element::high_nibble_first])
-                             << i % per_word * Element::bits;
+                             << i % per_word * bits_of<Element>;
     CK_UNROLL
     for (u32& word : words.values) word ^= takes_zeros<Element> ? 0 : 0x80808080;  // two's complement
   } else {
     CK_UNROLL
     for (int i = 0; i < count; i += 2)
-      words[i / per_word] |= encode_pair<Element>(values[i], values[i + 1]) << i % per_word * Element::bits;
+      words[i / per_word] |= encode_pair<Element>(values[i], values[i + 1]) << i % per_word * bits_of<Element>;
   }
   return words;
 }

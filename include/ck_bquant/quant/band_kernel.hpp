@@ -23,7 +23,7 @@ class BandWriter {
   using Element = typename S::Element;
   using Scale = typename S::Scale;
   static constexpr int layers = policy.threads / policy.lanes, band_rows = layers * policy.pieces;
-  static constexpr int codes_per_word = packing_of<Element>.per_word();
+  static constexpr int codes_per_word = fields_of<Element>.per_word();
 
  public:
   // All threads of the block call this together. It stores the scales.
@@ -38,7 +38,7 @@ class BandWriter {
     }
     CK_UNROLL
     for (int j = 0; j < piece_size; ++j) {
-      constexpr Packing packing = packing_of<Element>;
+      constexpr Packing packing = fields_of<Element>;
       finite_columns[j / codes_per_word] |=
           quantizers[j].is_finite ? packing.mask_of(j % codes_per_word ^ packing.high_nibble_first) : 0;
     }

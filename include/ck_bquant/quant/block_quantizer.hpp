@@ -11,7 +11,8 @@ class BlockQuantizer {
   using Element = typename S::Element;
   using Scale = typename S::Scale;
   // These need neither float64 nor, for a power of two, a division.
-  static constexpr bool is_quick = !S::is_two_sided && (is_same<Scale, fp32> || is_same<Scale, e8m0>);
+  static constexpr bool is_quick =
+      !S::is_two_sided && !is_same<Element, nf4> && (is_same<Scale, fp32> || is_same<Scale, e8m0>);
   static constexpr bool is_power_of_two = is_quick && is_same<Scale, e8m0>;
 
  public:
@@ -63,7 +64,7 @@ class BlockQuantizer {
 
   template <int count>
   static CK_DEVICE Words<Element, count> blank_codes() {
-    if constexpr (is_integer<Element> && !S::has_zeros) return encode_words<Element>(Vector<float, count>{});
+    if constexpr (!is_small_float<Element> && !S::has_zeros) return encode_words<Element>(Vector<float, count>{});
     return {};
   }
 

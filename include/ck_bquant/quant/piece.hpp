@@ -79,6 +79,16 @@ struct Place {
 template <class T>
 inline constexpr int values_per_unit = bits_of<T> == 4 ? 2 : 1;
 template <class T>
+inline constexpr bool is_streamed = requires { requires T::bits < bits_of<T>; };
+
+// Of T in memory, for a multiple of a piece's values.
+template <class T, class Count>
+CK_HOST_DEVICE constexpr Count units_for(Count values) {
+  if constexpr (is_streamed<T>) return values / piece_size * T::bits;
+  return values / values_per_unit<T>;
+}
+
+template <class T>
 using Units = Vector<T, piece_size / values_per_unit<T>>;
 
 template <class T>
@@ -96,15 +106,16 @@ class Window {
   CK_DEVICE Window(const Stack& stack, const Origin& origin)
       : row_stride(stack.row_stride),
         column_stride(aligned ? 1 : stack.column_stride),
-        first(pinned_address<T>(stack, origin.matrix, origin.row, i64(u64(origin.column) / per_unit) * column_stride)) {
-  }
+        first(pinned_address<T>(stack, origin.matrix, origin.row,
+                                i64(units_for<T>(u64(origin.column))) * column_stride)) {}
 
   CK_DEVICE T* at(const Place& place) const {
-    return first + place.down * row_stride + place.across / per_unit * column_stride;
+    return first + place.down * row_stride + units_for<T>(place.across) * column_stride;
   }
 
   // What is absent reads as zeros.
   CK_DEVICE Piece<T> load(const Place& place) const {
+    static_assert(!is_streamed<T>);
     const T* from = at(place);
     if constexpr (aligned) {
       Piece<T> piece{};
@@ -122,7 +133,9 @@ class Window {
 
   CK_DEVICE void store(const Place& place, const Piece<T>& piece) const {
     T* to = at(place);
-    if constexpr (aligned) {
+    if constexpr (is_streamed<T>) {
+      store_stream(to, piece, place.count);
+    } else if constexpr (aligned) {
       if (place.count > 0) view_as<Piece<T>>(to) = piece;
     } else {
       const auto units = bit_cast<Units<T>>(piece);
@@ -135,6 +148,18 @@ class Window {
 
  private:
   static constexpr int per_unit = values_per_unit<T>;
+
+  // A piece takes as many bytes as a code has bits.
+  static CK_DEVICE void store_stream(T* to, const Piece<T>& piece, int count) {
+    using Bits = conditional<sizeof(piece) == 4, u32, u64>;
+    using Part = conditional<aligned && T::bits % 2 == 0, u16, u8>;
+    Bits stream = stream_of_fields<T>(bit_cast<Bits>(piece));
+    if constexpr (!aligned) stream &= (Bits(1) << max(count, 0) * T::bits) - 1;
+    CK_UNROLL
+    for (int byte = 0; byte < T::bits; byte += sizeof(Part)) {
+      if (aligned ? count > 0 : 8 * byte < count * T::bits) view_as<Part>(to + byte) = Part(stream >> 8 * byte);
+    }
+  }
 
   // The bits that pad a row's last byte are 0.
   static CK_DEVICE T unpadded(T unit, int values_left) {
