@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ck_bquant.formats import ELEMENTS
-from ck_bquant.formats.descriptions import Array, Quantized, Strided
+from ck_bquant.formats.descriptions import Array, Strided
 from ck_bquant.gpu.gemm.planner import Choice, choose, distinct_sizes
 from ck_bquant.gpu.moe.launches import Routing, Sorted
 from ck_bquant.gpu.moe.slots import MOST_TOKENS, append_slots
@@ -21,7 +21,7 @@ from ck_bquant.plan.experts import ID_DTYPES, Experts
 from ck_bquant.plan.launches import Buffer, Plan
 from ck_bquant.plan.operands import MoeOperands
 from ck_bquant.plan.problem import Problem
-from ck_bquant.plan.steps import Chain
+from ck_bquant.plan.steps import Chain, Kind
 from ck_bquant.scheme import Scheme
 
 
@@ -141,5 +141,5 @@ def _with_quantized_a(problem: Problem) -> Problem:
 def _with_a_as_its_kernel_takes_it(problem: Problem, target: Target) -> Problem:
     """Quantized, or widened again where the GEMM would otherwise start by doing that."""
     quantized = _with_quantized_a(problem)
-    taken = _choice(quantized, target).chain.problem.a
-    return quantized if isinstance(taken, Quantized) else replace(quantized, a=Strided(taken.dtype, (problem.k, 1)))
+    widening = next((step for step in _choice(quantized, target).chain.steps if step.kind is Kind.widen_a), None)
+    return replace(quantized, a=widening.inner.a) if widening else quantized
