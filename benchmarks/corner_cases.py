@@ -218,7 +218,7 @@ def one_of_each_kind() -> list[str]:
 
 
 def all_cases() -> dict[str, Case]:
-    return {each.name: each for each in itertools.chain(_options(), _schemes(), _conversions())}
+    return {each.name: each for each in itertools.chain(_options(), _conversions(), _schemes())}
 
 
 def _against_torch(function: Callable[..., list[Call]], scheme: str, **options: object) -> Case:
