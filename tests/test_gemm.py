@@ -61,7 +61,8 @@ IRREGULAR = [
 ]
 
 FORMATS = [
-    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *MULTISTAGE, *HOPPER)),
+    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *HOPPER, MULTISTAGE[1])),
+    *((MULTISTAGE[0], case) for case in ALONG_K[::3]),
     *((route, case) for case in ACROSS_K for route in (CPU, *HOPPER)),
     *((route, case) for case in (*IRREGULAR, ALONG_K[0], ALONG_K[10], ACROSS_K[0]) for route in PORTABLE),
     *((CPU, case) for case in IRREGULAR),

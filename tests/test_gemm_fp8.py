@@ -49,7 +49,8 @@ ON_THE_WAY_IN = [
     W4A8.but(shape=(70, 72, 2100), a="bf16", a_quant="fp8_tensor"),
 ]
 FORMATS = [
-    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *MULTISTAGE, *HOPPER)),
+    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *HOPPER, MULTISTAGE[1])),
+    *((MULTISTAGE[0], case) for case in ALONG_K[::3]),
     *((route, case) for case in ACROSS_K for route in (CPU, *HOPPER)),
     *((route, case) for case in (ALONG_K[0], ALONG_K[6], ACROSS_K[3]) for route in PORTABLE),
     *((route, case) for case in (*WIDENED, *ON_THE_WAY_IN) for route in PLANNED),

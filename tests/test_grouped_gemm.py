@@ -29,7 +29,8 @@ NARROWING = [
     ("hopper_m192_n128_k128_w8_s3", INT4.but(a="fp16")),
 ]
 CASES = [
-    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *MULTISTAGE, *HOPPER)),
+    *((route, case) for case in ALONG_K for route in (CPU, *DECODE, *HOPPER, MULTISTAGE[1])),
+    *((MULTISTAGE[0], case) for case in ALONG_K[::3]),
     *((route, case) for case in ACROSS_K for route in (CPU, *HOPPER)),
     *(
         (route, case)

@@ -3,18 +3,26 @@
 Its formats and epilogues are in the lists that all pipelines share.
 """
 
+import random
+from dataclasses import replace
+
 import pytest
 import torch
-from cases import Case, build, check, to_float64
+from cases import HARD_VALUES, Case, build, check, to_float64
+from compiling import in_rotation
+from random_problems import plans_of, random_format, with_random_sizes
 from routes import Route, on, on_pairs, routes_of
 
 import ck_bquant as ck
 from ck_bquant.gpu.gemm.schedulers import Stream
+from ck_bquant.gpu.jit.driver import CudaMachine
+from ck_bquant.gpu.target import Target
 
 INT4 = Case(layout="RSR", bias="bf16")
 FP8 = Case("e4m3", block=(128, 128), scale="fp32")
 FP16 = Case(block=(32, 1), scale="fp16", a="fp16", zeros=True)
 NVFP4 = Case("e2m1", "RSR", (16, 1), "e4m3")
+TRANSPOSED = Case(layout="RTC", block=(1, 128), shape=(50, 200, 264))
 W4A8 = Case(layout="RSR", a="e4m3")
 MX = Case("e4m3", block=(32, 1), scale="e8m0", a="e4m3", a_block=(1, 32), a_scale="e8m0")
 ROW_COL = Case("e4m3", block=(-1, 1), scale="fp32", a="e5m2", a_block=(1, -1), out="fp16")
@@ -36,6 +44,11 @@ SCHEDULES = [
     ("gfx942", "m32_n128_k64_w4_wm2_s3", W4A8.but(shape=(60, 128, 272), activation="swiglu", groups=(33, 0, 20))),
     ("gfx942", "m16_n64_k128_w4_wk2_s2", NVFP4.but(shape=(20, 76, 304))),
     ("sm_120", "m64_n96_k128_w6_wk2_s3_split2", NVFP4.but(shape=(70, 200, 416), layout="RCC", a="fp16")),
+    ("sm_80", "m64_n128_k128_w8_wk2_s3_split2", TRANSPOSED.but(shape=(70, 200, 424))),
+    ("sm_80", "m24_n192_k64_w4_s3", TRANSPOSED.but(groups=(5, 0, 40), block=(1, 32), scale="fp16", zeros=True)),
+    ("sm_80", "m32_n96_k128_w4_wk2_s2_split3", FP8.but(layout="RRR", shape=(40, 208, 392))),
+    ("sm_89", "m32_n128_k256_w8_wk2_s2", MX.but(layout="RRC", shape=(20, 192, 304), activation="swiglu")),
+    ("gfx942", "m32_n128_k64_w4_s2", TRANSPOSED.but(element="e2m1", block=(1, 32), scale="e8m0")),
     ("gfx950", "m48_n128_k128_w4_s2", FP8.but(shape=(50, 144, 272))),
     ("gfx950", "m16_n128_k64_w4_s2_split2", ROW_COL.but(shape=(9, 130, 208), a="bf16", out=None)),
 ]
@@ -122,3 +135,29 @@ def test_an_impossible_config_is_refused(route, config, need):
     operands = build(INT4, route.device)
     with pytest.raises(ValueError, match=need):
         ck.gemm(operands.a, operands.b, config=config)
+
+
+def check_a_random_one(route, target, seed, largest):
+    """Formats are drawn until the pipeline takes one."""
+    rng, configs = random.Random(seed), []
+    while not configs:
+        case = random_format(rng).but(values=rng.choice(("random", *HARD_VALUES)))
+        if case.element in ("int4", "e2m1") and rng.random() < 0.3:
+            case = case.but(layout="RTC", block=(1, rng.choice((16, 32, 128, -1))))
+        case = with_random_sizes(case.but(shape=(0, rng.choice((0, 0, 2 * rng.randrange(128))), 0)), rng, largest)
+        configs = [each.pipeline.config for each in plans_of(case, route.device, target)]
+        configs = [str(each) for each in configs if each.pipeline == "multistage"]
+    check(replace(route, config=rng.choice(configs)), case)
+
+
+@pytest.mark.parametrize(("seed", "arch"), in_rotation(range(10), ["sm_80", "sm_89", "gfx942", "sm_120", "gfx950"]))
+def test_random_problems_on_the_model(seed, arch):
+    with Route(arch).opened():
+        check_a_random_one(Route(arch), Target.named(arch), seed, (150, 256, 520))
+
+
+@on([Route("gpu")])
+@pytest.mark.parametrize("seed", range(150))
+def test_random_problems_on_the_gpu(route, seed):
+    target = CudaMachine.of(route.device).target
+    check_a_random_one(route, target.acting_as("sm_89", "arch") if target.is_hopper else target, seed, (600, 768, 1100))

@@ -1,4 +1,5 @@
-// A window that a whole block slides along the rows of a matrix, copying each position into shared memory.
+// A window that a whole block slides along the rows of a matrix, or down them, copying each position into shared
+// memory.
 //
 // A position is a start() for each copy, other work, and finish(). Where the GPU has asynchronous copies, they carry
 // the bytes, and the caller commits and awaits them. Elsewhere, and where the bytes are converted, they wait in
@@ -29,7 +30,7 @@ struct Unconverted {
   static CK_DEVICE Vector<Chunk, 1> convert(const Chunk& chunk) { return {chunk}; }
 };
 
-template <class Tiles, int threads, class Conversion = Unconverted>
+template <class Tiles, int threads, class Conversion = Unconverted, bool slides_down = false>
 class BlockWindow {
   static constexpr int growth = Conversion::growth, chunks_per_row = Tiles::row_bytes / 16 / growth;
   static constexpr bool is_asynchronous = arch::has_asynchronous_copies && is_same<Conversion, Unconverted>;
@@ -50,7 +51,7 @@ class BlockWindow {
   CK_DEVICE BlockWindow(const ByteMatrix& matrix, u32 thread)
       : thread(thread),
         source(matrix.first + own_row() * matrix.pitch + own_chunk() * 16),
-        pass_bytes(pass_rows * matrix.pitch),
+        pitch(matrix.pitch),
         rows_left(matrix.rows - own_row()),
         chunks_left(int(matrix.row_bytes / 16) - own_chunk()) {
     // Left alone, the compiler redoes this arithmetic at every copy.
@@ -62,7 +63,7 @@ class BlockWindow {
   CK_DEVICE void start(u8* tiles, int copy) {
     const int pass = copy / columns, chunk = copy % columns * row_threads;
     const bool is_inside = pass * pass_rows < rows_left && chunk < chunks_left;
-    const u8* from = source + pass * pass_bytes + chunk * 16;
+    const u8* from = source + pass * (pass_rows * pitch) + chunk * 16;
     if constexpr (is_asynchronous) {
       if (has_place(copy)) arch::copy_async(tiles + place(copy, 0), from, is_inside);
     } else {
@@ -83,8 +84,13 @@ class BlockWindow {
         }
       }
     }
-    source += chunks_per_row * 16;
-    chunks_left -= chunks_per_row;
+    if constexpr (slides_down) {
+      source += Tiles::rows * pitch;
+      rows_left -= Tiles::rows;
+    } else {
+      source += chunks_per_row * 16;
+      chunks_left -= chunks_per_row;
+    }
   }
 
  private:
@@ -105,7 +111,7 @@ class BlockWindow {
 
   u32 thread;
   const u8* source;
-  i64 pass_bytes;
+  i64 pitch;
   int rows_left, chunks_left;
   Chunk waiting[is_asynchronous ? 1 : copies];
 };

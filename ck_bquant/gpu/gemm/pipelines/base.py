@@ -41,6 +41,7 @@ _PREFETCH_DEPTHS = (0, 256, 512, 1024, 2048, 4096)
 _LONGEST_WITH_PREFETCH_US = 60
 """Beyond this, the microsecond that a prefetch can save is lost in the noise."""
 _MOST_SPLIT_ROWS = 1 << 30
+WHOLE_CHUNKS = "K to fill whole 16-byte chunks"
 _FUSABLE = "FP8 in blocks of 32, 64 or 128 along a row, with fp32 or e8m0 scales"
 
 _IN_ROWS = "in contiguous rows that start on 16 bytes, or "
@@ -353,15 +354,9 @@ def has_rows_of_a(problem: Problem) -> bool:
     return KernelProblem.of(problem).a_layout is Layout.along_k and a_matrix(problem) is not None
 
 
-def chunk_copy_needs(problem: Problem, *, takes_fine_scales: bool = False) -> list[Rule]:
-    """Of a pipeline whose threads copy both operands along K, 16 bytes at a time."""
-    fills_a = problem.k * min(problem.a_data.dtype.itemsize, 2) % ALIGNMENT == 0
-    fills_b = problem.b.shuffle is not None or problem.b.element.fills(problem.k, ALIGNMENT)
-    return [
-        *tuned_needs(problem, takes_fine_scales=takes_fine_scales),
-        (KernelProblem.of(problem).b_layout is not Layout.across_k, "B contiguous along K, or preshuffled"),
-        (fills_a and fills_b, "K to fill whole 16-byte chunks"),
-    ]
+def chunks_of_a_need(problem: Problem) -> Rule:
+    """Of a pipeline whose threads copy A along K, 16 bytes at a time."""
+    return problem.k * min(problem.a_data.dtype.itemsize, 2) % ALIGNMENT == 0, WHOLE_CHUNKS
 
 
 @functools.lru_cache(maxsize=1 << 12)

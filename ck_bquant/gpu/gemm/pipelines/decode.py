@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from ck_bquant.base.arithmetic import ceil_div, round_up
+from ck_bquant.formats.packing import ALIGNMENT
 from ck_bquant.gpu.gemm import schedulers
 from ck_bquant.gpu.gemm.config import Config, Route
 from ck_bquant.gpu.gemm.operands import KernelProblem, Layout, QuantizedType, Sizes
@@ -15,12 +16,14 @@ from ck_bquant.gpu.gemm.pipelines.base import (
     FRAGMENT_BYTES,
     FRAGMENT_TOKENS,
     REGISTERS_PER_SM,
+    WHOLE_CHUNKS,
     Pipeline,
     Rule,
-    chunk_copy_needs,
+    chunks_of_a_need,
     has_rows_of_a,
     is_tuned_fp8,
     quantized_a,
+    tuned_needs,
 )
 from ck_bquant.gpu.gemm.pipelines.decode_costs import DecodeRates, DecodeWork
 from ck_bquant.gpu.gemm.rates import rates_of
@@ -58,7 +61,10 @@ class Decode(Pipeline):
     def needs(problem: Problem, target: Target) -> list[Rule]:
         return [
             (not target.is_amd, "an NVIDIA GPU"),
-            *chunk_copy_needs(problem, takes_fine_scales=True),
+            *tuned_needs(problem, takes_fine_scales=True),
+            (KernelProblem.of(problem).b_layout is not Layout.across_k, "B contiguous along K, or preshuffled"),
+            chunks_of_a_need(problem),
+            (problem.b.shuffle is not None or problem.b.element.fills(problem.k, ALIGNMENT), WHOLE_CHUNKS),
             (not problem.out_quant, "out_quant to run apart"),
         ]
 

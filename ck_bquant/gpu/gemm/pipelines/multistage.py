@@ -11,22 +11,24 @@ import torch
 from ck_bquant.base.arithmetic import ceil_div, round_up
 from ck_bquant.formats import E8M0
 from ck_bquant.formats.descriptions import Array
+from ck_bquant.formats.packing import ALIGNMENT
 from ck_bquant.gpu.cxx_types import WHOLE_AXIS
 from ck_bquant.gpu.gemm import schedulers
 from ck_bquant.gpu.gemm.arguments import gemm_arguments
 from ck_bquant.gpu.gemm.config import Config, Route
 from ck_bquant.gpu.gemm.instance import Parts, gemm_instance
-from ck_bquant.gpu.gemm.operands import KernelProblem, QuantizedType, Sizes
+from ck_bquant.gpu.gemm.operands import KernelProblem, Layout, QuantizedType, Sizes
 from ck_bquant.gpu.gemm.pipelines.base import (
     FRAGMENT_TOKENS,
     REGISTERS_PER_SM,
     Pipeline,
     Rule,
     Scaling,
-    chunk_copy_needs,
+    chunks_of_a_need,
     has_rows_of_a,
     is_tuned_fp8,
     quantized_a,
+    tuned_needs,
 )
 from ck_bquant.gpu.gemm.pipelines.multistage_costs import MultistageRates, MultistageWork
 from ck_bquant.gpu.gemm.pipelines.multistage_tiles import ON_AMD, ON_NVIDIA
@@ -70,8 +72,15 @@ class Multistage(Pipeline):
 
     @staticmethod
     def needs(problem: Problem, target: Target) -> list[Rule]:
+        types, b = KernelProblem.of(problem), problem.b
+        if types.b_layout is Layout.across_k:
+            has_order = not (target.is_amd or b.element.shares_bytes) and b.element.fills(problem.n, ALIGNMENT)
+        else:
+            has_order = types.b_layout is not Layout.along_k or b.element.fills(problem.k, ALIGNMENT)
         return [
-            *chunk_copy_needs(problem, takes_fine_scales=True),
+            *tuned_needs(problem, takes_pair_scales=types.b_layout is not Layout.along_k, takes_fine_scales=True),
+            (has_order, "B in whole 16-byte chunks along K, or preshuffled, or on NVIDIA's GPUs in bytes along N"),
+            chunks_of_a_need(problem),
             (not problem.a_quant and not problem.out_quant, "quantization to run apart"),
         ]
 
@@ -106,6 +115,7 @@ class Multistage(Pipeline):
                 c.n * c.waves_m * c.waves_k % (rows * p.halves * c.waves) == 0,
                 f"a multiple of {rows * p.halves} of n for each wave",
             ),
+            (p.b_layout is not Layout.shuffled_across or c.n % UNIT_K == 0, f"n to be a multiple of {UNIT_K}"),
             (2 <= c.stages <= 8 and c.multicast == 1, "2 to 8 stages, and no multicast"),
             (c.split_k == 1 or not p.is_grouped, "no split for groups"),
             (self._sum_registers <= 192, "at most 192 sums for each thread"),
@@ -140,6 +150,8 @@ class Multistage(Pipeline):
         p = self.problem
         if self._multiplies_fp8 or self._scales_tokens_by_runs:
             return Scaling.partial_sums
+        if p.has_pair_scales:
+            return Scaling.pairs
         if p.b.has_fine_scales:
             return Scaling.weights
         if p.b.block_k == WHOLE_AXIS:
@@ -258,7 +270,9 @@ class Multistage(Pipeline):
         if self._multiplies_fp8:
             return 2.5 * p.b.element.shares_bytes
         is_bf16 = p.a == torch.bfloat16
-        scaling = (self.scaling is Scaling.weights and not p.b.has_fine_scales) * (2 - self._has_narrow_scales)
+        scaling = (self.scaling in (Scaling.weights, Scaling.pairs) and not p.b.has_fine_scales) * (
+            2 - self._has_narrow_scales
+        )
         shortcut = self._takes_shortcut * (-1 if is_bf16 else 1)
         return self.decode_instructions(to_bf16=is_bf16) / 32 + scaling + shortcut
 
@@ -314,14 +328,27 @@ class Multistage(Pipeline):
         """From the assemblers' reports."""
         c, p = self.config, self.problem
         streams = c.k // p.scale_run(c.k) * (1 + p.b.has_zeros + self._scales_tokens_by_runs)
+        if p.has_pair_scales:
+            streams = self._pair_scale_words * (2 + 2 * c.n * c.waves_k // c.waves // SLAB_ROWS)
         widening = 16 * (p.has_token_scales and not self._multiplies_fp8)
         file = REGISTERS_PER_SM * self.target.wave_size // WAVE_SIZE
         return self._sum_registers + 90 + 3 * streams + widening <= min(255, file // (self.threads * c.blocks_per_sm))
 
     @property
+    def _pair_scale_words(self) -> int:
+        """The size of a PairScale, or 0 if the kernel has none."""
+        p = self.problem
+        return p.has_pair_scales * (2 - (self._has_narrow_scales and not self.target.is_amd) + p.b.has_zeros)
+
+    @property
     def _stage_bytes(self) -> int:
         c, p = self.config, self.problem
-        scales = c.k // p.scale_run(c.k) * (c.n * p.row_scale_bytes + 4 * (c.m if self._scales_tokens_by_runs else 1))
+        if p.has_pair_scales:
+            scales = c.n // math.gcd(c.n, p.b.block_rows) * c.k // 2 * self._pair_scale_words * 4 + 4
+        else:
+            scales = (
+                c.k // p.scale_run(c.k) * (c.n * p.row_scale_bytes + 4 * (c.m if self._scales_tokens_by_runs else 1))
+            )
         return round_up(c.m * c.k * self._token_bytes + self.weight_bytes(c.n, c.k) + scales, 128)
 
     @property

@@ -62,14 +62,15 @@ class Source {
         }),
         k_left(work.k_end - wave * tile.k) {
     CK_UNROLL
-    for (int half = 0; half < halves; ++half) weights[half] = {weight_matrix<B, Weights>(args, work, half), wave};
+    for (int half = 0; half < halves; ++half)
+      weights[half] = {weight_matrix<B, Weights, Problem::layouts.b>(args, work, half), wave};
   }
 
   // Asks L2 for the block's first weights and scales.
   CK_DEVICE void prefetch(const GemmArgs& args, const Work& work, u32 thread) const {
     const int bytes = int(Weights::byte(min(args.prefetch_k, work.k_end))) / 16 * 16;
     const int row = thread / halves;
-    const ByteMatrix matrix = weight_matrix<B, Weights>(args, work, thread % halves);
+    const ByteMatrix matrix = weight_matrix<B, Weights, Problem::layouts.b>(args, work, thread % halves);
     if (row < matrix.rows && bytes > 0) arch::prefetch_range_to_l2(matrix.first + row * matrix.pitch, bytes);
     for (int turn = 0; turn * turn_k < args.prefetch_k; ++turn) {
       if constexpr (has_fine_scales<B>) {

@@ -16,9 +16,9 @@ class Operands {
   using Stage = typename L::Stage;
   static constexpr bool is_shuffled = Problem::layouts.b == Layout::shuffled;
   // Plain codes take K in the order of decode::Reader, and their tokens follow suit.
-  static constexpr bool has_plain_order = !is_shuffled && !policy.multiplies_fp8;
-  using Reader = decode::Reader<Element, Problem::layouts.b, L::half_rows, L::wave_k>;
-  using Fp8Reader = Fp8WeightReader<Element, Problem::layouts.b, L::half_rows, L::wave_k>;
+  static constexpr bool has_plain_order = Problem::layouts.b == Layout::along_k && !policy.multiplies_fp8;
+  using Reader = decode::Reader<Element, Problem::layouts.b, L::half_rows, L::weight_k>;
+  using Fp8Reader = Fp8WeightReader<Element, Problem::layouts.b, L::half_rows, L::weight_k>;
 
   // A whole unit of shuffled codes reads faster, but holds more registers.
   static constexpr bool has_room = !way.is_second && sizeof(typename L::Sums) <= 64 * sizeof(float);
@@ -54,8 +54,9 @@ class Operands {
     const Coordinate own =
         has_plain_order ? Coordinate{int(Atom::lane_token()), int(index_in_quad()) * 16} : Atom::token_source();
     own_token = place.rank * L::Tokens::bytes + L::Tokens::offset(place.first_token(0) + own.row, own.k);
-    own_slab = place.rank * L::Weights::Tile::bytes + offset_of_slab(place.first_slab(0) + Atom::lane_slab());
-    own_row = L::Weights::even_row(place.first_slab(0) + Atom::lane_slab());
+    own_slab = L::is_across ? offset_of_row(place.rank * L::wave_k)
+                            : place.rank * L::Weights::Tile::bytes + offset_of_row(lane_slab(0) * slab_rows);
+    own_row = L::Weights::even_row(lane_slab(0));
     // The compiler would turn sums with these into ORs, which no load takes as its offset.
     arch::pin(own_token);
     arch::pin(own_slab);
@@ -67,10 +68,13 @@ class Operands {
     CK_UNROLL
     for (int atom = 0; atom < L::atoms; ++atom) {
       const u32 half = atom % L::halves, slabs_on = atom / L::halves * Atom::slabs;
-      const u8* slab = stage.weights[half][0] + own_slab + offset_of_slab(slabs_on);
-      if (first % fetched_steps == 0) load_codes(codes[atom], slab, first);
+      const u8* tile = stage.weights[half][0] + own_slab + (L::is_across ? 0 : offset_of_row(slabs_on * slab_rows));
+      if (first % fetched_steps == 0)
+        load_codes(codes[atom], tile, L::is_across ? lane_slab(atom / L::halves) : 0, first);
       const u32 even_row = own_row + half * L::half_rows + slabs_on * slab_rows;
-      if constexpr (has_fine_scales<B>) {
+      if constexpr (L::has_pairs) {
+        pair_scales[atom] = stage.row_scales.load(even_row / L::band_rows, place.rank * steps + first);
+      } else if constexpr (has_fine_scales<B>) {
         fine_scales[atom] =
             Reader::template load_fine_scales<2>(stage.row_scales, even_row, place.rank * steps + first);
       } else {
@@ -86,7 +90,7 @@ class Operands {
     for (int atom = 0; atom < L::atoms; ++atom) {
       CK_UNROLL
       for (int r = 0; r < 4; ++r) {
-        result.values[atom][r] = decoded(codes[atom][at % fetched_steps][r], atom, at, r % 2);
+        result.values[atom][r] = decoded(codes[atom][at % fetched_steps][r], atom, at, r);
         arch::pin(result.values[atom][r]);
       }
       result.scales[atom] = scales[at % 2][atom];
@@ -111,17 +115,16 @@ class Operands {
  private:
   using RowPair = Vector<typename L::RowScale, 2>;
 
-  static CK_DEVICE u32 offset_of_slab(u32 slab) {
-    return L::Weights::Tile::offset(L::Weights::tile_row(slab * slab_rows), 0);
-  }
-
+  // In a tile of weights, whose rows go by N or, across, by K.
+  static CK_DEVICE u32 offset_of_row(u32 index) { return L::Weights::tile_row(index) * L::Weights::Tile::panel_width; }
+  CK_DEVICE u32 lane_slab(int unit) const { return place.first_slab(unit) + Atom::lane_slab(); }
   CK_DEVICE u32 run_of(int at) const { return place.rank * L::wave_k / L::scale_k + at * step / L::scale_k; }
 
-  static CK_DEVICE void load_codes(WeightFragment (&to)[fetched_steps], const u8* slab, int first) {
-    if constexpr (policy.multiplies_fp8) {
-      Fp8Reader::load(to, slab, 0, first);
+  static CK_DEVICE void load_codes(WeightFragment (&to)[fetched_steps], const u8* tile, u32 slab, int first) {
+    if constexpr (has_plain_order) {
+      Reader::load_codes(to, tile, slab, first);
     } else {
-      Reader::load_codes(to, slab, 0, first);
+      conditional<policy.multiplies_fp8, Fp8Reader, typename L::Weights>::load(to, tile, slab, first);
     }
   }
 
@@ -137,11 +140,14 @@ class Operands {
     }
   }
 
-  CK_DEVICE u32 decoded(u32 pair, int atom, int at, int row) const {
+  CK_DEVICE u32 decoded(u32 pair, int atom, int at, int r) const {
     using T = typename L::Decoded;
+    const int row = r % 2;
     const auto& block = blocks[at % 2][atom][row];
     if constexpr (policy.multiplies_fp8) {
       return decode_quad<Element, B::has_zeros, policy.normal_codes>(pair, block.zero);
+    } else if constexpr (L::has_pairs) {
+      return pair_scales[atom][at % 2 * 2 + r / 2].decode(pair, row);
     } else if constexpr (has_fine_scales<B>) {
       return as_token(decode_exactly_scaled_pair<T, Element>(pair, row, fine_scales[atom][at % 2]), 1);
     } else if constexpr (way.takes_shortcut) {
@@ -165,6 +171,7 @@ class Operands {
   u32 own_token, own_slab, own_row;
   WeightFragment codes[L::atoms][fetched_steps];
   Vector<u32, 2> fine_scales[L::atoms];
+  Vector<PairScale<B>, 4> pair_scales[L::atoms];
   RowPair blocks[2][L::atoms] = {};
   Vector<float, Atom::lane_rows> scales[2][L::atoms] = {};
 };

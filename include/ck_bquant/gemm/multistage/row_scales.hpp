@@ -91,4 +91,34 @@ class RowScales<Problem, policy, way> {
   Stream stream;
 };
 
+template <class Problem, Policy policy, Try way>
+  requires(policy.scaling == Scaling::pairs)
+class RowScales<Problem, policy, way> {
+  using L = Tiling<Problem, policy>;
+  using Loader = PairScaleLoader<typename L::B, L::bands, L::band_rows, policy.tile.k, L::threads>;
+
+ public:
+  using Batch = typename Loader::template Batch<1>;
+  static constexpr u32 refusals = 0;
+
+  CK_DEVICE RowScales(const GemmArgs& args, const Work& work, u32 thread)
+      : args(args), work(work), thread(thread), k(work.k) {}
+
+  CK_DEVICE void load(Batch& batch) {
+    Loader::load(batch, args, work, k, only_now(thread));
+    k += policy.tile.k;
+    if constexpr (prefetched_stages<policy> > 0) Loader::prefetch(args, work, k + policy.tile.k, 1, thread);
+  }
+
+  CK_DEVICE void store(const Batch& batch, typename L::Stage& stage) const {
+    Loader::store(batch, 0, stage.row_scales, thread);
+  }
+
+ private:
+  const GemmArgs& args;
+  const Work work;
+  u32 thread;
+  int k;
+};
+
 }  // namespace ck_bquant::multistage

@@ -26,7 +26,8 @@ class Source {
   using Weights = typename L::Weights;
   using StoredToken = typename L::StoredToken;
   using Conversion = conditional<is_same<StoredToken, typename L::Token>, Unconverted, WidenedToFp16<StoredToken>>;
-  using WeightWindow = BlockWindow<TilesInARow<typename Weights::Tile, policy.waves_k>, L::threads>;
+  using WeightWindow =
+      BlockWindow<TilesInARow<typename Weights::Tile, L::weight_tiles>, L::threads, Unconverted, L::is_across>;
   using TokenWindow = BlockWindow<TilesInARow<typename L::Tokens, policy.waves_k>, L::threads, Conversion>;
   static constexpr TileShape tile = policy.tile;
 
@@ -51,7 +52,7 @@ class Source {
         }) {
     CK_UNROLL
     for (int half = 0; half < L::halves; ++half)
-      weight_windows[half] = WeightWindow(weight_matrix<B, Weights>(args, work, half), thread);
+      weight_windows[half] = WeightWindow(weight_matrix<B, Weights, Problem::layouts.b>(args, work, half), thread);
   }
 
   // Starts all stages but the last, as a group of copies each. Scales go first, or they would arrive after all of them.

@@ -6,6 +6,7 @@
 #include "ck_bquant/tile/block_window.hpp"
 #include "ck_bquant/tile/fine_scales.hpp"
 #include "ck_bquant/tile/matrix_atom.hpp"
+#include "ck_bquant/tile/pair_scales.hpp"
 #include "ck_bquant/tile/weight_tile.hpp"
 
 namespace ck_bquant::multistage {
@@ -82,18 +83,24 @@ struct Tiling {
 
   static constexpr bool scales_tokens_by_runs = has_token_scales && A::block.k != whole_axis;
   static constexpr bool rings_row_scales = policy.scaling != Scaling::final_sums || B::has_zeros;
-  static constexpr int scale_k = B::scale_run(A::scale_run(tile.k)), scale_runs = tile.k / scale_k;
+  static constexpr bool has_pairs = policy.scaling == Scaling::pairs;
+  static constexpr int band_rows = gcd(tile.n, B::block.n), bands = tile.n / band_rows;
+  static constexpr int scale_k = has_pairs ? tile.k : B::scale_run(A::scale_run(tile.k)), scale_runs = tile.k / scale_k;
 
-  // Each rank has tiles of its own, so all read theirs at the same constant offsets.
-  using Weights = WeightTile<Element, Problem::layouts.b, half_rows, wave_k>;
+  // Where rows run along K, each rank has tiles of its own, so that all read theirs at the same constant offsets.
+  static constexpr bool is_across =
+      Problem::layouts.b == Layout::across_k || Problem::layouts.b == Layout::shuffled_across;
+  static constexpr int weight_tiles = is_across ? 1 : policy.waves_k, weight_k = tile.k / weight_tiles;
+  using Weights = WeightTile<Element, Problem::layouts.b, half_rows, weight_k>;
   using Tokens = TokenTile<tile.m, wave_k * sizeof(Token)>;
   using RowScale = typename B::Widened;
+  using ScalesOfRows = conditional<has_fine_scales<B>, FineScaleTile<tile.n, tile.k>, RowScale[scale_runs][tile.n]>;
 
   struct alignas(128) Stage {
     u8 tokens[policy.waves_k][Tokens::bytes];
-    u8 weights[halves][policy.waves_k][Weights::Tile::bytes];
+    u8 weights[halves][weight_tiles][Weights::Tile::bytes];
     // Rows count through the first half of B and then the second.
-    alignas(16) conditional<has_fine_scales<B>, FineScaleTile<tile.n, tile.k>, RowScale[scale_runs][tile.n]> row_scales;
+    alignas(16) conditional<has_pairs, PairScaleTile<B, bands, tile.k>, ScalesOfRows> row_scales;
     float token_scales[scale_runs][scales_tokens_by_runs ? tile.m : 1];
   };
 };
