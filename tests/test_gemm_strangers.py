@@ -21,6 +21,8 @@ ON_EACH_ROUTE = [
     ("decode_m4_n32_k128_w4_s2", FP8.with_m(7)),
     ("decode_m4_n32_k128_w4_s2_qin", W4A8.with_m(7)),
     ("decode_m8_n32_k128_w4_s2_wide", MX.with_m(11)),
+    ("multistage_m64_n64_k64_w4_s3_split2", W4A16),
+    ("multistage_m32_n64_k128_w4_wk2_s3", W4A8.but(groups=(9, 0, 12))),
     ("hopper_m32_n64_k128_w4_s3_split2", W4A16),
     ("hopper_m128_n128_k64_w8_s3", W4A16.with_m(150)),
     ("hopper_m64_n64_k128_w4_s3", W4A16.but(groups=(9, 0, 12))),
