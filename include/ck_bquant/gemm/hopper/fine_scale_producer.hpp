@@ -11,7 +11,7 @@ class FineScaleProducer {
   static constexpr int threads = scale_waves * arch::wave_size, tile_k = policy.tile.k;
   using Stream = FineScaleStream<typename Problem::B, Ring::halves, Ring::half_rows, tile_k, threads, threads>;
   // The stages that are on their way in registers. As many again are on their way to L2.
-  static constexpr int ahead = max(1, min(8 / Stream::words, 4));
+  static constexpr int ahead = Stream::words <= 2 ? 4 : Stream::words <= 8 ? 2 : 1;
 
  public:
   template <class Scheduler>
