@@ -1,4 +1,4 @@
-"""Measures a language model's loss under each weight scheme and the usual activation schemes. Prints a Markdown table.
+"""Measures a language model's loss under the usual schemes for weights and activations. Prints a Markdown table.
 
 python benchmarks/loss.py
 python benchmarks/loss.py --embeddings
@@ -11,6 +11,7 @@ shows. The model runs in bf16 on the CPU, its head stays dense, and weights are 
 import argparse
 import copy
 import platform
+import re
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -24,7 +25,7 @@ import ck_bquant as ck
 WINDOW = 512
 TOPICS = ("execmodel", "objects", "function", "exceptions", "import", "assignment", "calls", "comparisons")
 PAIRS = (
-    *((name, None) for name in ck.SCHEMES),
+    *((name, None) for name in ck.SCHEMES if not re.fullmatch(r"int[^4]_g(32|64|64_zp|128_zp)", name)),
     ("int4_g128", "fp8_g128"),
     ("int4_g32_zp", "fp8_g128"),
     ("fp8_tensor", "fp8_tensor"),
@@ -32,6 +33,7 @@ PAIRS = (
     ("fp8_block", "fp8_g128"),
     ("mxfp8", "mxfp8"),
     ("mxfp4", "mxfp8"),
+    ("nvfp4", "nvfp4"),
 )
 
 
@@ -70,6 +72,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="a UTF-8 file")
     parser.add_argument("--tokens", type=int, default=4096, help=f"taken in windows of {WINDOW}")
+    parser.add_argument("--only", default="", help="a pattern for the weights' schemes")
     parser.add_argument("--embeddings", action="store_true", help="vary the scheme of the embedding and the head")
     options = parser.parse_args()
     # The reference is wrapped for a terminal, and where its lines break is noise.
@@ -95,7 +98,7 @@ def main() -> None:
         return embeddings(dense, score)
     print("| Weights | `a_quant` | Bits a weight | Loss | KL | Same top token |\n|---|---|---|---|---|---|")
     report("bf16", None, 16, dense)
-    for scheme, a_quant in PAIRS:
+    for scheme, a_quant in (each for each in PAIRS if re.search(options.only, each[0])):
         model = ck.quantize_model(copy.deepcopy(dense), scheme, a_quant=a_quant)
         report(f"`{scheme}`", a_quant and f"`{a_quant}`", bits_per_weight(model), model)
 
