@@ -7,7 +7,7 @@ import torch
 from cases import HARD_VALUES, Case, check
 from compiling import nvrtc_log
 from random_problems import plans_of, random_format, with_random_sizes
-from routes import HOPPER, Route, on, on_pairs, routes_of
+from routes import HOPPER, MULTISTAGE, Route, on, on_pairs, routes_of
 from test_gpu_planner import LLAMA_SHAPES
 
 import ck_bquant as ck
@@ -35,14 +35,19 @@ def test_product(route, case):
     check(route, case)
 
 
+@on([*HOPPER, *MULTISTAGE])
+@pytest.mark.parametrize("bits", [2, 3, 5, 6])
+def test_codes_that_cross_bytes(route, bits):
+    check(route, BASE.but(element=f"int{bits}", zeros=bits < 6, shape=(9, 200, 264)))
+
+
 def check_a_random_one(route, seed):
     rng = random.Random(seed)
-    case = random_format(rng)
-    while ELEMENTS[case.element].is_squeezed:
-        case = random_format(rng)
-    case = case.but(a="bf16", a_quant=None, activation=rng.choice((None, "gelu")), storage="padded")
+    case = random_format(rng).but(a="bf16", a_quant=None, activation=rng.choice((None, "gelu")), storage="padded")
     case = case.but(layout=f"{case.layout[0]}T{case.layout[2]}", block=(1, rng.choice((16, 32, 64, 128, -1))))
     case = case.but(shape=(0, rng.randrange(256), rng.randrange(32)), values=rng.choice(("random", *HARD_VALUES)))
+    if ELEMENTS[case.element].is_squeezed and case.block[1] == 16:  # it would not be shuffled
+        case = case.but(block=(1, 32))
     case = with_random_sizes(case, rng, (300, 512, 700))
     configs = [each.pipeline.config for each in plans_of(case, route.device, Target.named("sm_90a"))]
     config = rng.choice([each for each in configs if each.pipeline == "hopper" and each.cluster <= 4])
@@ -61,8 +66,8 @@ def test_random_problems_on_the_gpu(route, seed):
     check_a_random_one(route, seed)
 
 
-def gradient_plan(scheme, m, n, k):
-    backend = GpuBackend(torch.device("meta"), Machine(Target.named("sm_90a")))
+def gradient_plan(scheme, m, n, k, arch="sm_90a"):
+    backend = GpuBackend(torch.device("meta"), Machine(Target.named(arch)))
     w = ck.quantize(torch.empty(n, k, dtype=torch.bfloat16, device="meta"), scheme)
     w = w.stored_for(backend.choose_shuffle(w.description.element, w.block))
     return backend.gemm_plan(describe(torch.empty(m, n, dtype=torch.bfloat16, device="meta"), w))
@@ -70,8 +75,8 @@ def gradient_plan(scheme, m, n, k):
 
 @pytest.mark.parametrize("scheme", ck.SCHEMES)
 def test_no_gradient_takes_the_portable_pipeline(scheme):
-    few_rows = "vendor" if ELEMENTS[ck.SCHEMES[scheme].element].is_squeezed else "hopper"
-    assert gradient_plan(scheme, 16, *LLAMA_SHAPES[1]).explanations[0].pipeline == few_rows
+    assert gradient_plan(scheme, 16, *LLAMA_SHAPES[1]).explanations[0].pipeline == "hopper"
+    assert gradient_plan(scheme, 16, *LLAMA_SHAPES[1], "sm_80").explanations[0].pipeline == "multistage"
     assert gradient_plan(scheme, 2048, *LLAMA_SHAPES[1]).explanations[0].pipeline in ("hopper", "vendor")
 
 

@@ -201,7 +201,7 @@ def a_matrix(problem: Problem) -> ByteMatrix | None:
 
 def b_matrix(b: Quantized) -> ByteMatrix | None:
     *stack, k, n = b.shape
-    if b.element.is_squeezed and _b_layout(b) is not Layout.shuffled:
+    if b.element.is_squeezed and not b.shuffle:
         return None
     bytes_for, strides = b.element.bytes_for, b.data.strides[-2:]
     match _b_layout(b):

@@ -57,15 +57,17 @@ template <class Element, class At>
 CK_HOST_DEVICE auto unsqueezed(At at, int index) {
   constexpr int bits = Element::bits, spare = FieldOf<Element>::bits - bits;
   static_assert(spare > 0);
-  if (index < bits) return at(index);
-  const int first = (index - bits) * bits;
-  auto word = at(first / spare) >> (bits + first % spare);
+  // It has no branch, as `index` may differ from lane to lane.
+  const bool is_stored = index < bits;
+  const u32 first = is_stored ? 0 : (index - bits) * bits;
+  const int start = is_stored ? index : first / spare;
+  auto word = at(start) >> (is_stored ? 0 : bits + first % spare);
   CK_UNROLL
   for (int more = 1; more < ceil_div(bits, spare) + 1; ++more) {
     const int filled = more * spare - first % spare;
-    if (filled >= bits) break;
-    const u32 kept = low_bits_of_fields<Element>(filled);
-    word = (word & kept) | (at(first / spare + more) >> (bits - filled) & ~kept);
+    const bool has_more = !is_stored && filled < bits;
+    const u32 kept = has_more ? low_bits_of_fields<Element>(filled) : ~0u;
+    word = (word & kept) | (at(start + has_more * more) >> (has_more ? bits - filled : 0) & ~kept);
   }
   return word;
 }

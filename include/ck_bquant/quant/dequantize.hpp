@@ -59,7 +59,8 @@ class DequantizeKernel {
 
  public:
   using Args = DequantizeArgs;
-  static constexpr int threads = Geometry::count / runs, blocks_per_sm = 6, shared_bytes = Tile::bytes;
+  static constexpr int threads = Geometry::count / runs, shared_bytes = Tile::bytes;
+  static constexpr int blocks_per_sm = rounding == Rounding::windowed ? 4 : 6;  // its checks take more registers
 
   static CK_DEVICE void run(const Args& args) {
     const u32 band = args.tiles_across.quotient_of(arch::block_index()), matrix = args.tiles_down.quotient_of(band);

@@ -70,13 +70,28 @@ struct WeightTile<Element, Layout::shuffled_across, rows, k> : AdjacentSlabs {
 
   template <int steps>
   static CK_DEVICE void load(WeightFragment (&codes)[steps], const u8* tile, u32 slab, int first_step) {
-    const u8* own = tile + u32(shuffle::word_offset(slab, 4 * index_in_quad() + quad_index() % 4));
+    constexpr bool has_nibbles = shares_bytes<FieldOf<Element>>;
+    const u32 lane = 4 * index_in_quad() + quad_index() % 4, half = quad_index() / 4, step = slab % shuffle::unit_steps;
+    const u8* own = tile + u32(shuffle::unit_offset<Element>(slab / shuffle::unit_steps, lane));
     CK_UNROLL
     for (int i = 0; i < 2 * steps; ++i) {
-      const u32 word = view_as<u32>(own + (first_step + i / 2) * Tile::row_bytes + shuffle::word_offset(0, i % 2 * 16));
+      const u8* unit = own + (first_step + i / 2) * Tile::row_bytes + shuffle::unit_offset<Element>(0, i % 2 * 16);
+      const u32 word = word_of(unit, has_nibbles ? step : 2 * step + half);
       CK_UNROLL
-      for (int row = 0; row < 2; ++row)
-        codes[i / 2][i % 2 * 2 + row] = pair_in_byte<int4>(word, quad_index() / 4 + 2 * row, row);
+      for (int row = 0; row < 2; ++row) {
+        codes[i / 2][i % 2 * 2 + row] = has_nibbles ? pair_in_byte<int4>(word, half + 2 * row, row)
+                                                    : arch::permute_bytes(word, 0, row ? 0x302 : 0x100);
+      }
+    }
+  }
+
+ private:
+  static CK_DEVICE u32 word_of(const u8* unit, int index) {
+    const auto at = [&](u32 stored) { return view_as<u32>(unit + 4 * stored); };
+    if constexpr (is_squeezed<Element>) {
+      return unsqueezed<Element>(at, index);
+    } else {
+      return at(index);
     }
   }
 };

@@ -317,6 +317,8 @@ class Pipeline(ABC):
             return 166 + (0 if p.b_layout is Layout.shuffled else 40)
         if not p.b.element.is_exact_in_16_bits:
             return 200 if p.b_layout is Layout.shuffled else 400
+        if p.b.element.is_squeezed and p.b_layout is Layout.shuffled_across:
+            return 130 if p.b.element.bytes_for(4) == 1 else 230  # two bits take one load for a word, others three
         if p.b.element.is_squeezed:
             return 84 if p.b.element.field.shares_bytes else 100
         if not p.b.element.shares_bytes:

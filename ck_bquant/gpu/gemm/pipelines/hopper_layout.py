@@ -280,6 +280,7 @@ class HopperLayout:
     def _registers_for(self, pass_tokens: int) -> int:
         on_their_way = self._pass_registers(pass_tokens) if pass_tokens else self.slabs * _STREAMING_REGISTERS
         on_their_way += 12 * self.pair_scale_words
+        on_their_way += 16 * (self.problem.b_layout is Layout.shuffled_across and self.problem.b.element.is_squeezed)
         return self.slabs * self.config.m // 2 + on_their_way + _ADDRESS_REGISTERS
 
     def _pass_registers(self, pass_tokens: int) -> int:
