@@ -82,7 +82,10 @@ def test_bf16_with_quantized_activations(tmp_path):
 
 
 def test_a_dense_checkpoint_is_quantized_as_it_loads(tmp_path):
-    options = {"scheme": {"*.down_proj": "mxfp4", "*": "int4_g32"}, "skip": ["lm_head", "layers.1.self_attn.o_proj"]}
+    options = {
+        "scheme": {"*.down_proj": "mxfp4", "*.o_proj": "nf4", "*": "int4_g32"},
+        "skip": ["lm_head", "layers.1.self_attn.o_proj"],
+    }
     path = checkpoint(tmp_path, "dense")
     outcome = engine.run(path, dtype="float32", additional_config={"ck_bquant": options})
     assert distance(outcome, path, **options) < TOLERANCE
@@ -137,6 +140,7 @@ def test_the_head_is_quantized_on_request(tmp_path, kind, architecture, ranks):
         ("vllm_moe", {"embed_tokens": "mxfp4", "lm_head": "fp8_row", "*": "fp8_g128"}, None),
         ("vllm_moe", "fp8_tensor", None),
         ("vllm_moe", "nvfp4", None),
+        ("vllm_moe", {"*.o_proj": "int6_g64", "*.q_proj": "int8_g32_zp", "*": "int3_g32_zp"}, None),
         ("vllm_moe", "mxfp8", "mxfp8"),
         ("vllm_wide_moe", "int4_g128", "fp8_g128"),
     ],
@@ -195,8 +199,8 @@ def test_without_the_flag_nothing_of_ours_is_imported(tmp_path):
 
 def test_a_format_that_we_do_not_read_is_left_to_vllm(tmp_path):
     path = checkpoint(tmp_path, "gptq", "vllm_dense")
-    files.rewrite(path, quantization_config=files.gptq_config(bits=3))
-    assert re.search("vLLM runs all on its own .*gptq method: .*bits is 3", engine.run(path).log)
+    files.rewrite(path, quantization_config=files.gptq_config(bits=5))
+    assert re.search("vLLM runs all on its own .*gptq method: .*bits is 5", engine.run(path).log)
 
 
 def test_a_missing_piece_is_named(tmp_path):
