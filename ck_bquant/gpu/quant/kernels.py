@@ -89,6 +89,7 @@ class QuantKernels:
         scheme = scheme and _with_scale_dtype(scheme, x)
         if not fits_kernels(shape) or (scheme and not has_row_quantizer(scheme)):
             return None
+        config = _FOR_FEW_VALUES if config == _DEFAULT and _has_few_values(shape) else config
         # Besides the inputs, a lane keeps the values as floats across the sum of their squares.
         held_bytes = dtype.itemsize * (1 + adds) + weight.holds.dtype.itemsize + 2
         if not (policy := whole_row_policy(shape[-1], scheme.block[1] if scheme else 1, held_bytes, config)):
