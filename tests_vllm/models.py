@@ -47,7 +47,7 @@ _QUARK = {
     "layer_type_quant_config": {},
 }
 # vLLM goes by the config alone, where we go by the tensors.
-_EVERY_PROJECTION = {"desc_act": False, "modules_in_block_to_quantize": [["_proj"]]}
+_EVERY_PROJECTION = {"desc_act": False, "modules_in_block_to_quantize": ["_proj"]}
 _ROUTER = {"ignored_layers": ["model.layers.1.mlp.gate"]}
 
 
@@ -76,7 +76,7 @@ PACKED = {
         files.gptq_config(group_size=128, sym=True, **_EVERY_PROJECTION),
     ),
     "act_order": (files.gptq(act_order=True), files.gptq_config(desc_act=True)),
-    "awq": (files.awq, AWQ),
+    "awq": (files.awq, {**AWQ, "modules_to_not_convert": _ROUTER["ignored_layers"]}),
     "fp8_b64": (files.fp8((64, 64)), {**FP8, "weight_block_size": [64, 64]}),
     "fp8_b128": (files.fp8((128, 128)), {**FP8, **_ROUTER, "weight_block_size": [128, 128]}),
     "fp8_whole": (tensor_fp8, {**FP8, **_ROUTER}),

@@ -21,10 +21,13 @@ REQUESTS = engine.mixed_requests([1, 3, 20])
 # For 9 positions in 10; a router's close call may move the others. Rounding to bf16 may decide an activation's code.
 WEIGHTS_ONLY, WITH_ACTIVATIONS = 0.05, 0.2
 
+_TRITON_EXPERTS = "moe_wna16"  # each kind of Marlin's experts takes about a minute to start on an H100
+
 
 class Case(NamedTuple):
     write: partial
     tolerance: float = WEIGHTS_ONLY
+    vllms_method: str | None = None
 
 
 def moe(kind, **options):
@@ -34,8 +37,8 @@ def moe(kind, **options):
 CASES = {
     "ours_int4_g128": Case(moe("int4_g128")),
     "fp8_block": Case(moe("fp8_b128"), WITH_ACTIVATIONS),
-    "gptq": Case(moe("gptq_g128")),
-    "awq": Case(moe("awq")),
+    "gptq": Case(moe("gptq_g128"), vllms_method=_TRITON_EXPERTS),
+    "awq": Case(moe("awq"), vllms_method=_TRITON_EXPERTS),
     "ours_fp8_row": Case(moe("fp8_row", a_quant="fp8_row"), WITH_ACTIVATIONS),
     "fp8_tensor": Case(moe("fp8_whole"), WITH_ACTIVATIONS),
     "handed_over": Case(partial(with_unsupported_layer), WITH_ACTIVATIONS),
@@ -67,7 +70,6 @@ def results(request, tmp_path_factory):
     """Of the cases that were selected. Each is printed as soon as its engines have ended."""
     items = (item for item in request.session.items if item.module is request.module)
     names = dict.fromkeys(item.callspec.params["name"] for item in items)
-    # Not fp16, for which the driver takes a minute to compile Marlin.
     run, found = partial(engine.run_quietly, requests=REQUESTS, dtype="bfloat16"), {}
     with ThreadPoolExecutor(3 * len(names)) as pool:
         ready = pool.submit(engine.context)
@@ -80,7 +82,7 @@ def results(request, tmp_path_factory):
         ready.result()
 
         def run_both(name):
-            vllms = pool.submit(run, paths[name], quantization=None)
+            vllms = pool.submit(run, paths[name], quantization=CASES[name].vllms_method)
             return name, Result(run(paths[name], enforce_eager=False), vllms.result(), expected.get(name))
 
         for future in as_completed([pool.submit(run_both, name) for name in names]):

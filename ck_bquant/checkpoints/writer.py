@@ -137,6 +137,8 @@ def _arguments(
     arguments = {"type": kind, "num_bits": bits, "symmetric": not has_zeros, "dynamic": False}
     if scale_dtype is not None:
         arguments["scale_dtype"] = str(torch.uint8 if scale_dtype == E8M0 else scale_dtype)
+    if block == (1, -1) and row == "channel" and kind == "int":
+        arguments["group_size"] = -1  # vLLM 0.26 needs it for experts
     if block[1] == -1:
         return {**arguments, "strategy": "tensor" if block[0] == -1 else row}
     if block[0] == 1:
