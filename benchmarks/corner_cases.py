@@ -13,6 +13,7 @@ from torch.nn import functional
 import ck_bquant as ck
 from ck_bquant.formats import ELEMENTS
 from ck_bquant.formats.activations import activation_named
+from ck_bquant.ops.backends import backend_for
 from ck_bquant.tensor_ops.routing import local_ids, sorted_rows
 from ck_bquant.tuning.timing import Call, cold_copies
 
@@ -72,10 +73,16 @@ def bound(function: Callable[..., list[Call]], *arguments: object, **options: ob
     return partial(function, *arguments, **options)
 
 
+def quantized(values: torch.Tensor, scheme: str) -> ck.QuantTensor:
+    """Preshuffled, even on the meta device, where it stands for a GPU's weight."""
+    weight = ck.quantize(values, UNNAMED.get(scheme, scheme))
+    return weight.stored_for(backend_for(weight.device).choose_shuffle(ELEMENTS[weight.element], weight.block))
+
+
 @functools.lru_cache(maxsize=4)
 def weights(at: Setting, scheme: str | None, dtype: torch.dtype, shape: tuple[int, ...]) -> list:
     values = at.randn(*shape, dtype=dtype, scale=0.02)
-    weight = ck.quantize(values, UNNAMED.get(scheme, scheme)).preshuffle() if scheme else values
+    weight = quantized(values, scheme) if scheme else values
     return at.copies(weight, weight.nbytes)
 
 
@@ -163,7 +170,7 @@ def conversion(name: str, scheme: str | None, at: Setting, _: int) -> list[Call]
             return [partial(ck.quantize, x.view(x.shape[::-1]).T, scheme)]
         case "rms_norm_quantize":
             return [partial(ck.rms_norm_quantize, x, at.randn(x.shape[1]), scheme, eps=1e-6)]
-    return [partial(ck.quantize(x, scheme).preshuffle().dequantize, BF16)]
+    return [partial(quantized(x, scheme).dequantize, BF16)]
 
 
 def lora_step(scheme: str | None, at: Setting, m: int) -> list[Call]:
@@ -184,7 +191,7 @@ def lora_step(scheme: str | None, at: Setting, m: int) -> list[Call]:
 
     def projection(n: int, k: int) -> Callable[[torch.Tensor], torch.Tensor]:
         weight = at.randn(n, k, scale=0.02)
-        frozen = ck.nn.QuantLinear(ck.quantize(weight, scheme)) if scheme else partial(functional.linear, weight=weight)
+        frozen = ck.nn.QuantLinear(quantized(weight, scheme)) if scheme else partial(functional.linear, weight=weight)
         first, second = (at.randn(*each, scale=0.01).requires_grad_() for each in ((k, LORA_RANK), (LORA_RANK, n)))
         adapters.extend((first, second))
         return lambda x: frozen(x) + x @ first @ second

@@ -53,3 +53,4 @@ def test_kernels_are_listed_without_a_gpu(corners, monkeypatch):
     monkeypatch.setitem(BACKENDS, "meta", None)
     kernels = corners.kernels_of("experts mxfp4", corners.Setting("cuda"), Target.named("sm_90a"))
     assert {"decode", "hopper", "moe"} <= {each.name.partition("_")[0] for each in kernels}
+    assert all("shuffled" in each.name for each in kernels if each.name.startswith(("decode", "hopper")))
