@@ -25,7 +25,7 @@ from ck_bquant.tensor_ops.groups import padded_rows
 _MAX_ROWS = 1 << 30  # kernels count rows and thread blocks in 32 bits
 _ROW_GROUP_BAND = 32  # any height serves row-wise blocks
 _TRANSPOSED_BAND = 128  # so that a tile reads whole lines
-_GATHERING_SPANS = 2
+_GATHERING_SPANS = 4
 _DEFAULT = QuantizeConfig()
 # Up to this many values, a GEMM waits for one thread's chain of instructions rather than for memory.
 _FEW_VALUES, _FOR_FEW_VALUES = 1 << 21, QuantizeConfig(threads=512, pieces=1)
@@ -272,7 +272,20 @@ class QuantKernels:
     def _plain_rows(self, job: Job, scheme: Scheme, out_type: str) -> None:
         by_row, is_two_sided = scheme.block[0] == 1, ELEMENTS[scheme.element].takes_zeros
         takes_two_passes = scheme.block[1] == -1 and (not by_row or job.row_tiles[1] > 1)
-        if takes_two_passes:
+        if job.transposes and not by_row:
+            # A matrix has the same largest value as its transpose, which is read faster.
+            (layout, address), (*stack, rows, columns) = job.operands["x"], job.shape
+            plain = Job(
+                (*stack, columns, rows),
+                {"x": Operand(layout.transposed(), address)},
+                span_policy(rows, 1, _DEFAULT),
+                job.config,
+            )
+            first = plain.with_partial_amaxes(
+                self.plan, "quantize_rows", plain.source, self.target, is_two_sided=is_two_sided
+            )
+            job = replace(job, partial_count=first.partial_count).adding(partials=first.operands["partials"])
+        elif takes_two_passes:
             job = job.with_partial_amaxes(
                 self.plan, "quantize_rows", job.source, self.target, by_row=by_row, is_two_sided=is_two_sided
             )
