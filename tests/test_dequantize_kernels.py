@@ -67,6 +67,7 @@ def test_values_on_the_gpu(case):
 
 
 TABLES = [
+    CASES[0].but(element="int5", shape=(0, 40, 208)),
     CASES[0].but(zeros=True, outer="n"),
     CASES[0].but(shape=(0, 33, 2064), out="fp32"),
     Case("int8", "RCR", (-1, 1), "fp32", shape=(0, 41, 2100), out="fp16", storage="odd"),

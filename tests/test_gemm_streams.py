@@ -60,13 +60,16 @@ def test_a_graph_outlives_larger_calls_and_new_allocations(route):
 @on_each_pipeline
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_two_graphs_in_one_pool(route, order):
+    """As for torch's own ops, one graph's scratch memory may be a later one's output."""
     pool = torch.cuda.graph_pool_handle()
     problems = [build(CASE, route.device, seed) for seed in range(2)]
     captures = [capture(lambda operands=operands: product(route, operands), pool) for operands in problems]
     for index in order:
-        captures[index][0].replay()
-    for operands, (_, out) in zip(problems, captures, strict=True):
-        operands.assert_product(out)
+        graph, out = captures[index]
+        graph.replay()
+        problems[index].assert_product(out)
+    if route.pipeline != "vendor" or order == (0, 1):  # the others have none here
+        problems[order[0]].assert_product(captures[order[0]][1])
 
 
 @on_each_pipeline

@@ -41,6 +41,12 @@ def test_codes_that_cross_bytes(route, bits):
     check(route, BASE.but(element=f"int{bits}", zeros=bits < 6, shape=(9, 200, 264)))
 
 
+@on(HOPPER[:1])
+def test_a_tile_too_wide_for_a_tensor_copy_is_refused(route):
+    with pytest.raises(ValueError, match="a smaller n"):
+        check(Route(route.machine, "hopper_m80_n256_k64_w8_s4"), BASE.but(element="int5"))
+
+
 def check_a_random_one(route, seed):
     rng = random.Random(seed)
     case = random_format(rng).but(a="bf16", a_quant=None, activation=rng.choice((None, "gelu")), storage="padded")

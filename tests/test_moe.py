@@ -281,6 +281,23 @@ def test_gradients_flow_to_x_the_weights_and_the_biases(device):
         assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(leaf.grad.norm().item(), rel=1e-2)
 
 
+@pytest.mark.parametrize("machine", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_bf16_gradients_repeat_their_bits_and_pass_over_idle_slots(device):
+    layer = make_layer(device, hidden=128, intermediate=128)
+    inputs = make_inputs(layer, 70)
+    inputs["topk_ids"][::3, 0] = inputs["topk_ids"][5] = -1
+
+    def gradients(dtype):
+        x, weights = inputs["x"].to(dtype).requires_grad_(), inputs["topk_weights"].float().requires_grad_()
+        out = ck.moe(**layer, **inputs | {"x": x, "topk_weights": weights})
+        return torch.autograd.grad(out, (x, weights), inputs["x"].detach().flip(0).to(dtype))
+
+    for first, second, exact in zip(*map(gradients, (torch.bfloat16, torch.bfloat16, FP32)), strict=True):
+        assert torch.equal(first, second)
+        assert not first[5].any()
+        assert (first - exact).norm() < 1e-2 * exact.norm()
+
+
 @pytest.mark.parametrize("machine", ["cpu", "model"])
 def test_scratch_does_not_grow_with_the_experts(device):
     def allocated_bytes(experts):

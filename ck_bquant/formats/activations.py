@@ -49,13 +49,19 @@ class Activation:
 
 
 def _gated(function: Callable[[torch.Tensor], torch.Tensor], sums: torch.Tensor) -> torch.Tensor:
+    gate, up = _inputs_of("halves", sums)
+    return function(gate) * up
+
+
+def _inputs_of(order: Gate | None, sums: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The gradient of two slices would be two tensors of the whole size, which are then added."""
     half = sums.shape[-1] // 2
-    return function(sums[..., :half]) * sums[..., half:]
+    sizes, axis = ((2, half), -2) if order == "halves" else ((half, 2), -1)
+    return torch.unbind(sums.unflatten(-1, sizes), axis)
 
 
 def _clamped(clamp: Clamp, order: Gate | None, sums: torch.Tensor) -> torch.Tensor:
-    (limit, alpha, beta), half = clamp, sums.shape[-1] // 2
-    gate, up = (sums[..., :half], sums[..., half:]) if order == "halves" else (sums[..., 0::2], sums[..., 1::2])
+    (limit, alpha, beta), (gate, up) = clamp, _inputs_of(order, sums)
     gate = gate.clamp(max=limit)
     return (up.clamp(-limit, limit) + beta) * gate * torch.sigmoid(alpha * gate)
 

@@ -21,7 +21,7 @@ REGION_GRAIN = 256
 WINDOW_FACTOR, DOUBTED_OUTPUTS = 2048, 64
 """As in include/ck_bquant/numeric/fp16_window.hpp."""
 _TILE_ROWS, _TILE_COLUMNS, _THREADS = 32, 256, 128
-_LOOK_UP_THREADS = 256
+_LOOK_UP_THREADS, _THREAD_COLUMNS = 128, 16
 _ID_TYPES = {torch.int32: "int", torch.int64: "i64"}
 _LONGEST_AXIS = 2**30
 _MOST_BLOCKS = 2**24
@@ -71,7 +71,7 @@ def append_dequantize(plan: Plan, x: Buffer[Quantized], dtype: torch.dtype) -> B
 def append_look_up(plan: Plan, x: Buffer[Quantized], ids: Buffer[Array], dtype: torch.dtype) -> Buffer[Array] | None:
     """The same for the rows of a matrix that contiguous `ids` name; see include/ck_bquant/quant/look_up.hpp."""
     q, columns = x.holds, x.holds.shape[1]
-    tiles = ceil_div(columns, _LOOK_UP_THREADS * (4 if q.shuffle else 8))
+    tiles = ceil_div(columns, _LOOK_UP_THREADS * _THREAD_COLUMNS)
     blocks = math.prod(ids.holds.shape) * tiles
     is_readable = can_dequantize(q) and not runs_down_columns(q)
     if not (dtype in ACTIVATION_DTYPES and is_readable and 0 < blocks < _MOST_BLOCKS):

@@ -14,60 +14,68 @@ struct LookUpArgs {
   Divisor tiles_across;
 };
 
-// A thread reads one run. A shuffled one holds values of two rows, and half of those are wanted.
+// A thread writes one step of a row. A shuffled run holds values of two rows, and half of those are wanted.
 template <class B, Layout layout, class Id, class Out>
 class LookUpKernel {
   using Geometry = Runs<layout, slab_rows, step_k>;
   using Run = conditional<B::has_outer_scales, OuterScaledRun<B, Geometry>, QuantizedRun<B, Geometry>>;
-  static constexpr u32 run_rows = Geometry::is_shuffled ? 2 : 1, kept = run_length / run_rows;
-  static constexpr u32 step_runs = step_k / kept;
+  static constexpr u32 run_rows = Geometry::is_shuffled ? 2 : 1, runs = step_k * run_rows / run_length;
+  static constexpr u32 longest = 1 << 30;  // of an axis
+  using Step = Vector<Vector<Out, 2>, step_k / 2>;
 
  public:
   using Args = LookUpArgs;
-  static constexpr int threads = 256, blocks_per_sm = 4, shared_bytes = 0;
+  static constexpr int threads = 128, blocks_per_sm = 4, shared_bytes = 0;
 
   static CK_DEVICE void run(const Args& args) {
     const u32 token = args.tiles_across.quotient_of(arch::block_index());
     const u32 index = (arch::block_index() - token * args.tiles_across.value) * threads + arch::thread_index();
-    const int k = index / step_runs * step_k + Geometry::origin(index % step_runs).k;
+    const int k = index * step_k % longest;
+    Out* out = static_cast<Out*>(args.out) + i64(token) * args.size.k + k;
     arch::let_next_kernel_start();
     arch::wait_for_previous_kernel();
     if (k >= args.size.k) return;
     const Id id = static_cast<const Id*>(args.ids)[token];
     if (id < 0 || id >= args.size.row) return arch::abort_kernel("an index is outside the embedding's rows");
 
-    const Coordinate at{int(u32(id) / run_rows * run_rows), k};
-    Run run;
-    run.fetch(at, args.size, args.codes, args.scales, args.zeros);
-    if constexpr (B::has_outer_scales) run.fetch_outer_scales(at, args.size, args.outer_scales);
-    Out* out = static_cast<Out*>(args.out) + i64(token) * args.size.k + k;
-    // In the order of k.
-    Vector<Vector<Out, 2>, kept / 2> pairs;
-    CK_UNROLL
-    for (int i = 0; i < kept / 2; ++i) {
-      const auto value = [&](int place) {
-        return id == at.row ? run[element_at(0, 2 * i + place)] : run[element_at(run_rows - 1, 2 * i + place)];
-      };
-      pairs[i] = narrow<Out>(value(0), value(1));
+    const Coordinate at{int(u32(id) % longest / run_rows * run_rows), k};
+    if (args.size.k % step_k == 0) {
+      // Given an end that nothing reaches, the readers' checks along the row vanish.
+      view_as<Step>(out) = step_of(args, at, id != at.row, {args.size.row, longest + step_k});
+      return;
     }
-    if (args.size.k % step_k == 0) return store<Geometry::is_shuffled ? 2 : kept>(out, pairs, step_k);
-    store<1>(out, pairs, args.size.k - k);
+    const auto values = bit_cast<Vector<Out, step_k>>(step_of(args, at, id != at.row, args.size));
+    CK_UNROLL
+    for (int i = 0; i < step_k; ++i) {
+      if (k + i < args.size.k) out[i] = values[i];
+    }
   }
 
  private:
-  // The element that is the `place`th of its row in the run.
-  static CK_HOST_DEVICE constexpr int element_at(int row, int place) {
-    return Geometry::is_shuffled ? row + place / 2 * 2 + place % 2 * 4 : place;
+  static CK_DEVICE Step step_of(const Args& args, Coordinate at, bool is_second_row, Coordinate end) {
+    Run loaded[runs];
+    CK_UNROLL
+    for (u32 i = 0; i < runs; ++i) {
+      const Coordinate own{at.row, at.k | Geometry::origin(i).k};
+      loaded[i].fetch(own, end, args.codes, args.scales, args.zeros);
+      if constexpr (B::has_outer_scales) loaded[i].fetch_outer_scales(own, end, args.outer_scales);
+    }
+    return is_second_row ? row_of<run_rows - 1>(loaded) : row_of<0>(loaded);
   }
 
-  template <int width>
-  static CK_DEVICE void store(Out* out, const Vector<Vector<Out, 2>, kept / 2>& pairs, int columns) {
-    const auto pieces = bit_cast<Vector<Vector<Out, width>, kept / width>>(pairs);
+  template <int row>
+  static CK_DEVICE Step row_of(const Run (&loaded)[runs]) {
+    float values[step_k];
     CK_UNROLL
-    for (int i = 0; i < kept / width; ++i) {
-      const int k = Geometry::offset(element_at(0, i * width)).k;
-      if (k < columns) view_as<Vector<Out, width>>(out + k) = pieces[i];
+    for (u32 i = 0; i < runs * run_length; ++i) {
+      const Coordinate offset = Geometry::offset(i % run_length);
+      if (offset.row == row)
+        values[Geometry::origin(i / run_length).k + offset.k] = loaded[i / run_length][i % run_length];
     }
+    Step step;
+    CK_UNROLL
+    for (int i = 0; i < step_k; i += 2) step[i / 2] = narrow<Out>(values[i], values[i + 1]);
+    return step;
   }
 };
 

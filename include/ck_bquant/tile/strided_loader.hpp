@@ -136,17 +136,14 @@ struct QuantizedRun {
     using Fields = conditional<sizeof(Bytes) == 4, u32, u64>;
     if constexpr (Geometry::is_shuffled) {
       const i64 offset = shuffle::unit_offset<Element>(stored.k / shuffle::unit_k, shuffle::lane_of(stored));
-      const auto unit = view_as<shuffle::Unit<Element>>(static_cast<const u8*>(codes.data) +
-                                                        stored.row / slab_rows * codes.row_stride + offset);
-      Fields fields = 0;
-      CK_UNROLL
-      for (int step = 0; step < shuffle::unit_steps; ++step) {
-        if (u32(stored.k) / step_k % shuffle::unit_steps != step) continue;
-        const u32 first = shuffle::squeezed_pair<Element>(unit, step, 0),
-                  second = shuffle::squeezed_pair<Element>(unit, step, 2);
-        fields = first;
-        if constexpr (!shares_bytes<Field>)
-          fields = arch::permute_bytes(first, second, 0x5410) | u64(arch::permute_bytes(first, second, 0x7632)) << 32;
+      const auto& unit = view_as<shuffle::Unit<Element>>(static_cast<const u8*>(codes.data) +
+                                                         stored.row / slab_rows * codes.row_stride + offset);
+      const int step = u32(stored.k) / step_k % shuffle::unit_steps;
+      const u32 first = shuffle::squeezed_pair<Element>(unit, step, 0);
+      Fields fields = first;
+      if constexpr (!shares_bytes<Field>) {
+        const u32 second = shuffle::squeezed_pair<Element>(unit, step, 2);
+        fields = arch::permute_bytes(first, second, 0x5410) | u64(arch::permute_bytes(first, second, 0x7632)) << 32;
       }
       return bit_cast<Bytes>(fields);
     } else {

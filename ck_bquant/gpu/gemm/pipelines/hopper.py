@@ -156,6 +156,10 @@ class Hopper(Pipeline):
                 p.b_layout is not Layout.shuffled or self.weight_bytes(SLAB_ROWS, c.k) <= _WIDEST_BOX_BYTES,
                 "a k of at most 128 for codes of over four bits",
             ),
+            (
+                p.b_layout is not Layout.shuffled_across or self.weight_bytes(SLAB_ROWS, c.n) <= _WIDEST_BOX_BYTES,
+                "a smaller n for codes of over four bits that are read transposed",
+            ),
             (layout.slabs >= p.halves, "n of 32 for each wave, for a gated activation"),
             (
                 layout.part_tokens == c.m or p.a_layout is Layout.along_k or layout.part_tokens % 64 == 0,
