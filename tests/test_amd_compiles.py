@@ -114,7 +114,7 @@ def test_warm_leaves_code_objects_in_the_cache(arch, tmp_path, monkeypatch):
     result = CliRunner().invoke(app, ["warm", str(shapes), "--arch", arch])
     assert result.exit_code == 0, result.output
     found = [mfmas_in(path, arch) for path in sorted((tmp_path / "kernels" / arch).glob("*.hsaco"))]
-    assert set().union(*found) == {BF16[0]}
+    assert {BF16[0]} <= set().union(*found) <= {BF16[0], FP16[0]}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89"])

@@ -65,9 +65,8 @@ def space_for(device: torch.device) -> Space:
     if device.type == "cpu":
         return CpuSpace()
     gpu = torch.cuda.get_device_properties(device)
-    return GpuSpace(
-        GpuBackend(device, CudaMachine.of(device)), gpu.total_memory, str(gpu.uuid), (gpu.major, gpu.minor) >= (8, 9)
-    )
+    backend = GpuBackend(device, CudaMachine.of(device))
+    return GpuSpace(backend, gpu.total_memory, str(gpu.uuid), bool(backend.target.fp8_elements))
 
 
 class GpuSpace:

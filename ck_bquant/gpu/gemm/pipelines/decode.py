@@ -129,6 +129,8 @@ class Decode(Pipeline):
     def for_sizes(self, sizes: Sizes) -> Config:
         if self.problem.is_grouped:
             return self.config
+        if not self.target.has_pdl:
+            return replace(self.config, prefetch_k=0)
         depth = _PREFETCHED_BYTES // max(1, self.weight_bytes(sizes.n, 256)) * 256
         return replace(self.config, prefetch_k=min(max(depth, 512), 4096))
 

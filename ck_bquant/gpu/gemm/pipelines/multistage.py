@@ -137,6 +137,7 @@ class Multistage(Pipeline):
             "takes_shortcut": int(self._takes_shortcut),
             "multiplies_fp8": int(self._multiplies_fp8),
             "normal_codes": int(self.problem.needs_normal_codes),
+            "long_turns": int(self._has_long_turns),
             "staged_out": int(self._stages_out),
         }
 
@@ -184,6 +185,15 @@ class Multistage(Pipeline):
         return self.problem.b.scale_dtype not in (torch.float32, torch.float16)
 
     @property
+    def _has_long_turns(self) -> bool:
+        """Only the widest waves gain by them, and only the cheapest decoding leaves the registers."""
+        c, p = self.config, self.problem
+        is_cheap = (
+            self._takes_shortcut and self._has_free_scaling and p.b.element.is_integer and p.scale_run(c.k) == 128
+        )
+        return is_cheap and (c.m, c.waves_m, c.waves_k) == (128, 1, 1) and p.b_layout is Layout.shuffled
+
+    @property
     def _is_wide(self) -> bool:
         run_tokens = self.config.m // self.config.waves_m * 128 // self.problem.scale_run(self._wave_k)
         return run_tokens > _WIDEST_WITH_PARTIAL_SUMS
@@ -199,7 +209,9 @@ class Multistage(Pipeline):
         if self.problem.is_grouped:
             return min(self.most_tiles(sizes), self._resident_blocks)
         stream = self._stream(sizes)
-        return min(stream.whole_tiles + stream.shares, self._resident_blocks)
+        # If blocks looped, those with a tile more than the others could all be on the same multiprocessors.
+        most = self._resident_blocks if self.config.blocks_per_sm == 1 else self.target.most_threads // self.threads
+        return min(stream.whole_tiles + stream.shares, most)
 
     def append(self, chain: Chain, plan: Plan, operands: GemmOperands) -> Buffer[Any]:
         c, problem, sizes = self.config, chain.problem, Sizes.of(chain.problem)
@@ -237,13 +249,12 @@ class Multistage(Pipeline):
         else:
             stream = self._stream(sizes)
             tiles, shares = (ceil_div(count, multiprocessors) for count in (stream.whole_tiles, stream.shares))
-            # The blocks that have a tile more than the others may well share a multiprocessor.
-            tiles = round_up(tiles, c.blocks_per_sm) if tiles > c.blocks_per_sm else tiles
             straddles = tile_depth % stream.share_depth > 0
             depth, pieces = tiles * tile_depth + shares * stream.share_depth, tiles + shares * (1 + straddles)
             blocks, parts = min(tiles + shares, c.blocks_per_sm), stream.shares + straddles * stream.shared_tiles
         weights, token_bytes = c.n * c.k * c.waves_m, c.m * c.k * self._token_bytes
         runs = c.k // p.scale_run(self._wave_k) * self._holds_partial_sums
+        has_short_rows = p.b_layout is Layout.along_k and self.weight_bytes(1, self._wave_k) < 128
         return MultistageWork(
             depth=depth,
             pieces=pieces,
@@ -253,8 +264,8 @@ class Multistage(Pipeline):
             products=c.m * c.n * c.k / 2048 / (1 + self._multiplies_fp8),
             decode_instructions=weights / 64 * self._pair_instructions,
             scale_instructions=c.m * c.n / 32 * runs * (1 + self._scales_tokens_by_runs),
-            shared_bytes=token_bytes * (c.waves // c.waves_m // c.waves_k) + self.weight_bytes(weights, 1),
             stage_bytes=token_bytes + self.weight_bytes(c.n, c.k),
+            short_row_bytes=self.weight_bytes(c.n, c.k) * has_short_rows,
             outputs=c.m * c.n,
             rank_sums=(c.waves_k - 1) * c.m * c.n,
             is_split=parts > 0,

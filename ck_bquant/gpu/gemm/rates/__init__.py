@@ -4,7 +4,8 @@ A model counts a kernel's work, and each limit (tensor cores, instruction issue,
 into microseconds. The longest time wins, softly. `ck-bquant fit` writes the files, and passes arrays
 for the counts.
 
-An architecture without a section borrows the H100's. A rate's type then says which published figure converts it.
+An architecture without a section borrows the H100's, as timed without PDL if it has none.
+A rate's type then says which published figure converts it.
 """
 
 import functools

@@ -19,8 +19,9 @@ class Loop {
   using Source = multistage::Source<Problem, policy, way>;
   using Weights = typename Operands::Weights;
 
-  // Eight sums in turn cover the instruction's latency. Fewer leave more registers.
-  static constexpr int turn_sums = way.is_second || sizeof(Sums) > 128 * sizeof(float) ? 4 : 8;
+  // Eight sums in turn cover the instruction's latency. Fewer leave more registers, and more need fewer fences.
+  static constexpr int lane_sums = sizeof(Sums) / sizeof(float);
+  static constexpr int turn_sums = way.is_second || lane_sums > 128 ? 4 : policy.long_turns ? 16 : 8;
   static constexpr int groups = ceil_div(L::fragments, ceil_div(turn_sums, L::atoms));
   static constexpr int group_fragments = ceil_div(L::fragments, groups);
   static constexpr int turns = Operands::steps / 2 * groups;

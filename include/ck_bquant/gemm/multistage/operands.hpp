@@ -54,8 +54,9 @@ class Operands {
     const Coordinate own =
         has_plain_order ? Coordinate{int(Atom::lane_token()), int(index_in_quad()) * 16} : Atom::token_source();
     own_token = place.rank * L::Tokens::bytes + L::Tokens::offset(place.first_token(0) + own.row, own.k);
-    own_slab = L::is_across ? offset_of_row(place.rank * L::wave_k)
-                            : place.rank * L::Weights::Tile::bytes + offset_of_row(lane_slab(0) * slab_rows);
+    own_slab = L::is_across
+                   ? offset_of_row(place.rank * L::wave_k)
+                   : place.rank / L::sharing_ranks * L::Weights::Tile::bytes + offset_of_row(lane_slab(0) * slab_rows);
     own_row = L::Weights::even_row(lane_slab(0));
     // The compiler would turn sums with these into ORs, which no load takes as its offset.
     arch::pin(own_token);
@@ -65,12 +66,13 @@ class Operands {
 
   // Reads what weights() needs for step `first` and the next.
   CK_DEVICE void fetch(Stage& stage, int first) {
+    const u32 steps_before = L::is_across ? 0 : place.rank % L::sharing_ranks * steps;
     CK_UNROLL
     for (int atom = 0; atom < L::atoms; ++atom) {
       const u32 half = atom % L::halves, slabs_on = atom / L::halves * Atom::slabs;
       const u8* tile = stage.weights[half][0] + own_slab + (L::is_across ? 0 : offset_of_row(slabs_on * slab_rows));
       if (first % fetched_steps == 0)
-        load_codes(codes[atom], tile, L::is_across ? lane_slab(atom / L::halves) : 0, first);
+        load_codes(codes[atom], tile, L::is_across ? lane_slab(atom / L::halves) : 0, steps_before + first);
       const u32 even_row = own_row + half * L::half_rows + slabs_on * slab_rows;
       if constexpr (L::has_pairs) {
         pair_scales[atom] = stage.row_scales.load(even_row / L::band_rows, place.rank * steps + first);

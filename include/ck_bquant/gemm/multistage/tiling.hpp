@@ -22,6 +22,7 @@ struct Policy : WithoutClusters {
   bool takes_shortcut;  // a first try scales the weights as numeric/shortcuts.hpp says, whatever `scaling` is
   bool multiplies_fp8;  // else FP8 tokens are widened to fp16 on their way into shared memory
   bool normal_codes;    // see fp8_factor
+  bool long_turns;      // see loop.hpp
   bool staged_out;      // out leaves through shared memory
 };
 
@@ -87,10 +88,13 @@ struct Tiling {
   static constexpr int band_rows = gcd(tile.n, B::block.n), bands = tile.n / band_rows;
   static constexpr int scale_k = has_pairs ? tile.k : B::scale_run(A::scale_run(tile.k)), scale_runs = tile.k / scale_k;
 
-  // Where rows run along K, each rank has tiles of its own, so that all read theirs at the same constant offsets.
+  // Where rows run along K, each rank has tiles of its own, so that all read theirs at the same constant offsets. But
+  // ranks share plain rows that would be shorter than the banks are wide.
   static constexpr bool is_across =
       Problem::layouts.b == Layout::across_k || Problem::layouts.b == Layout::shuffled_across;
-  static constexpr int weight_tiles = is_across ? 1 : policy.waves_k, weight_k = tile.k / weight_tiles;
+  static constexpr int shortest_k = Problem::layouts.b == Layout::along_k ? 128 * 128 / bytes_of<Element>(128) : 0;
+  static constexpr int weight_k = is_across ? tile.k : min(tile.k, max(wave_k, shortest_k));
+  static constexpr int weight_tiles = tile.k / weight_k, sharing_ranks = weight_k / wave_k;
   using Weights = WeightTile<Element, Problem::layouts.b, half_rows, weight_k>;
   using Tokens = TokenTile<tile.m, wave_k * sizeof(Token)>;
   using RowScale = typename B::Widened;
