@@ -60,7 +60,10 @@ class DequantizeKernel {
  public:
   using Args = DequantizeArgs;
   static constexpr int threads = Geometry::count / runs, shared_bytes = Tile::bytes;
-  static constexpr int blocks_per_sm = rounding == Rounding::windowed ? 4 : 6;  // its checks take more registers
+  // Checks take more registers, and so does e4m3 without its instruction.
+  static constexpr int blocks_per_sm = rounding == Rounding::windowed            ? 4
+                                       : is_decoded_by_hand<typename B::Element> ? 5
+                                                                                 : 6;
 
   static CK_DEVICE void run(const Args& args) {
     const u32 band = args.tiles_across.quotient_of(arch::block_index()), matrix = args.tiles_down.quotient_of(band);
