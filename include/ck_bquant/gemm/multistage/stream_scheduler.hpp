@@ -66,7 +66,7 @@ class StreamScheduler {
  private:
   CK_DEVICE void take(u32 next) {
     index = next;
-    depth = share() * args.share_depth.value;
+    depth = min<u64>(u64(share()) * args.share_depth.value, args.shared_depth);
   }
   CK_DEVICE u32 share() const { return index - args.whole_tiles; }
   CK_DEVICE u32 tile() const { return args.tile_depth.quotient_of(depth); }
