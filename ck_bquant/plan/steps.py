@@ -14,6 +14,8 @@ from ck_bquant.plan.problem import Problem
 from ck_bquant.scheme import described_result
 from ck_bquant.tensor_ops.outer_scales import described_folded
 
+_MANY_OUTPUTS = 128
+"""Enough that the rounding errors of one token's outputs average out."""
 _ACTIVATION_PASSES = 4
 """Over the sums, about, in torch's kernels for a gate, a product and a copy."""
 
@@ -126,7 +128,7 @@ class Chain:
         # about 2.9e-3 where the errors average out. Those of equal values do not, but bf16 inputs that all equal
         # their blocks' largest come back as they were.
         has_few_values = any(each.element.shares_bytes and each.block == (-1, -1) for each in (a, p.b))
-        averages_out = p.a_data.dtype == torch.bfloat16 and not has_few_values
+        averages_out = p.a_data.dtype == torch.bfloat16 and not has_few_values and p.n >= _MANY_OUTPUTS
         if p.out.dtype == torch.bfloat16:
             fits_bf16 = is_exact or b_is_exact or (may_round and averages_out)
         else:
