@@ -78,12 +78,12 @@ using int6 = OffsetInteger<6>;
 using uint8 = OffsetInteger<8>;
 
 // Every element, by its name in ck_bquant/formats/elements.py.
-#define CK_FOR_EACH_ELEMENT(EACH)                                                                            \
-  EACH(int4)                                                                                                 \
-  EACH(pk_int4)                                                                                              \
-  EACH(e2m1)                                                                                                 \
-  EACH(int8) EACH(e4m3) EACH(e5m2) EACH(e4m3fnuz) EACH(e5m2fnuz) EACH(int2) EACH(int3) EACH(int5) EACH(int6) \
-      EACH(uint8) EACH(nf4)
+#define CK_FOR_EACH_ELEMENT(EACH) \
+  EACH(int4)                      \
+  EACH(pk_int4)                   \
+  EACH(e2m1)                      \
+  EACH(int8)                      \
+  EACH(e4m3) EACH(e5m2) EACH(e4m3fnuz) EACH(e5m2fnuz) EACH(int2) EACH(int3) EACH(int5) EACH(int6) EACH(uint8) EACH(nf4)
 
 inline constexpr u32 fp32_infinity_bits = 0x7f800000;
 inline constexpr u32 fp32_nan_bits = 0x7fc00000;
