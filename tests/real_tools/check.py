@@ -65,7 +65,9 @@ def keep_layers(folders):
     if KNOWN_LAYERS.exists():
         tensors, configs = load_file(KNOWN_LAYERS), safe_open(KNOWN_LAYERS, "pt").metadata()
     for folder in folders:
-        configs[folder.name] = json.dumps(json.loads((folder / "config.json").read_text())["quantization_config"])
+        config = json.loads((folder / "config.json").read_text())["quantization_config"]
+        config.get("meta", {}).pop("offload_to_disk_path", None)  # of the machine that ran GPTQModel
+        configs[folder.name] = json.dumps(config)
         theirs = load_file(folder.with_suffix(".safetensors"))
         stored = load_file(next(folder.glob("*.safetensors")))
         parts = {key.removeprefix(f"{LAYER}."): each for key, each in stored.items() if key.startswith(f"{LAYER}.")}
