@@ -31,8 +31,14 @@ CK_DEVICE int lane_index() { return threadIdx.x % wave_size; }
 CK_DEVICE int wave_index() { return __shfl_sync(~0u, threadIdx.x / wave_size, 0); }
 CK_DEVICE int block_index() { return blockIdx.x; }
 CK_DEVICE int block_count() { return gridDim.x; }
-// As a failed assertion, which the next wait for the device reports.
-CK_DEVICE void abort_kernel(const char* why) { __assertfail(why, "ck_bquant", 0, "", 1); }
+// The next wait for the device reports it. Only NVRTC declares the assertion without a header.
+CK_DEVICE void abort_kernel(const char* why) {
+#ifdef __CUDACC_RTC__
+  __assertfail(why, "ck_bquant", 0, "", 1);
+#else
+  __trap();
+#endif
+}
 CK_DEVICE void sync_block() { __syncthreads(); }
 // sync_block(), which also says whether any thread has the condition. The vote tells the compiler that lanes agree.
 CK_DEVICE bool any_in_block(bool condition) { return __any_sync(~0u, __syncthreads_or(condition)); }
