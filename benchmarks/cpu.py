@@ -49,7 +49,7 @@ def torch_int4(n: int, k: int, dtype: torch.dtype) -> Iterator[Layer]:
     )
 
 
-def ours(weight: torch.Tensor, scheme: str, layout: str, config: str | None) -> Iterator[Layer]:
+def ours(weight: torch.Tensor, scheme: str, layout: str, config: str | None, a_quant: str | None) -> Iterator[Layer]:
     # The backward pass multiplies by the transpose of a weight that was quantized for the forward pass.
     transposed = layout.endswith("transposed")
     quantized = ck.quantize(weight.T if transposed else weight, scheme)
@@ -58,7 +58,9 @@ def ours(weight: torch.Tensor, scheme: str, layout: str, config: str | None) -> 
     if transposed:
         quantized = quantized.T
     return cold_layers(
-        lambda: deepcopy(quantized), quantized.nbytes, lambda x, weight: ck.linear(x, weight, config=config)
+        lambda: deepcopy(quantized),
+        quantized.nbytes,
+        lambda x, weight: ck.linear(x, weight, a_quant=a_quant, config=config),
     )
 
 
@@ -94,7 +96,7 @@ def measure(n: int, k: int, arguments: argparse.Namespace) -> Iterator[dict[str,
     between = torch.zeros(1 << 17).neg_ if arguments.between_torch_ops else lambda: None
 
     for scheme, layout, config in product(arguments.schemes, arguments.layouts, arguments.configs):
-        contenders = {"ours": ours(weight, scheme, layout, config), **peers}
+        contenders = {"ours": ours(weight, scheme, layout, config, arguments.a_quant), **peers}
         for m in arguments.m:
             x = torch.randn(m, k).to(dtype)
             times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -114,6 +116,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=["4096x4096"], metavar="NxK")
     parser.add_argument("--m", nargs="+", type=int, default=[1, 8, 12, 16, 64, 256])
     parser.add_argument("--schemes", nargs="+", default=["int4_g128"])
+    parser.add_argument("--a-quant", help="a scheme for the activations, for ours only")
     parser.add_argument("--layouts", nargs="+", default=layouts[:1], choices=layouts)
     parser.add_argument("--configs", nargs="+", default=[None], help="instruction sets to force, for ours only")
     parser.add_argument("--dtype", default="bf16", choices=DTYPES)

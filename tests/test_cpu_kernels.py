@@ -26,7 +26,8 @@ LAYOUTS = ("k_packed_by_column", "k_packed_by_row", "n_packed_by_row", "n_packed
 SHUFFLED_LAYOUTS = ("shuffled", "shuffled_transposed")
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-pytestmark = pytest.mark.parametrize("config", instruction_sets())
+# For a dense A, avx512_vnni is avx512.
+pytestmark = pytest.mark.parametrize("config", [name for name in instruction_sets() if name != "avx512_vnni"])
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ck_bquant.formats.descriptions import Strided
+from ck_bquant.formats.descriptions import Quantized, Strided
 from ck_bquant.plan.problem import Problem
 from ck_bquant.tensor import QuantTensor
 
@@ -18,25 +18,28 @@ def one_group(problem: Problem, rows: int) -> Problem:
     b = problem.b
     parts: dict[str, Any] = {name: _inner(part.layout) for name, part in b.parts.items()}
     matrix = replace(b, shape=b.shape[1:], **parts)
-    a, out = (replace(operand, aligned=False) for operand in (problem.a_data, problem.out))
-    return Problem(rows, a, matrix, problem.bias and _inner(problem.bias), out)
+    a = problem.a if isinstance(problem.a, Quantized) else replace(problem.a, aligned=False)
+    out = replace(problem.out, aligned=False)
+    return Problem(rows, a, matrix, problem.bias and _inner(problem.bias), out).with_rows(rows)
 
 
 def run_each_group(
     run: Callable[..., None],
-    a: torch.Tensor,
+    a: torch.Tensor | QuantTensor,
     b: QuantTensor,
     bias: torch.Tensor | None,
     offsets: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
-    """`run` takes a group's count of rows, and then its a, b, bias and out."""
+    """`run` takes a group's count of rows, and then its a, a's scales or None, b, bias and out."""
     begin = 0
+    values, scales = (a.data, a.scales.expand(len(out), -1)) if isinstance(a, QuantTensor) else (a, None)
     for group, offset in enumerate(offsets.tolist()):
         end = min(max(offset, begin), len(out))
         if end > begin:
             group_bias = bias if bias is None or bias.ndim == 1 else bias[group]
-            run(end - begin, a[begin:end], b[group], group_bias, out[begin:end])
+            group_scales = None if scales is None else scales[begin:end]
+            run(end - begin, values[begin:end], group_scales, b[group], group_bias, out[begin:end])
         begin = end
     out[begin:].zero_()
 

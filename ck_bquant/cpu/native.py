@@ -8,6 +8,9 @@ PANEL_N: int = native.PANEL_N
 """The columns of B that a kernel walks together."""
 SEGMENT_K: int = native.SEGMENT_K
 """Scales can multiply partial sums if their blocks along K end on multiples of this."""
+TILE_K: int = native.TILE_K
+SHORTEST_RUN_K: int = native.SHORTEST_RUN_K
+"""The fewest products that are summed as integers."""
 
 
 def instruction_sets() -> list[str]:

@@ -1,11 +1,12 @@
 """Chooses the instruction set and the tiling for a Problem."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.cpu.config import CpuConfig
+from ck_bquant.cpu.integers import integer_set, run_k
 from ck_bquant.cpu.native import PANEL_N, SEGMENT_K
 from ck_bquant.cpu.shuffle import PanelShuffle
 from ck_bquant.formats import SCALE_DTYPES, Element
@@ -42,7 +43,10 @@ class Tiling:
     layout: str
     block_k: int
     block_n: int
+    a_block_k: int
+    run_k: int
     a: Matrix
+    a_scales: Matrix
     codes: Matrix
     scales: Matrix
     zeros: Matrix
@@ -58,15 +62,19 @@ class Tiling:
 
 def tiling_of(problem: Problem, config: str | None, threads: int) -> Tiling:
     m, n, k, b = problem.m, problem.n, problem.k, problem.b
-    block_k, block_n = (
-        extent if size == -1 else min(size, extent) for size, extent in zip(b.block, (k, n), strict=True)
-    )
+    block_k, block_n = block_size(b.block[0], k), block_size(b.block[1], n)
     folds_scales = block_k < k and block_k % SEGMENT_K != 0
     # bf16 products can take a scale for each row of a vector, but round the weights, as only a bf16 result may be.
     has_row_scales = block_k == 1 and (block_n % _WIDEST_VECTOR == 0 or block_n == n)
     may_pair = not folds_scales or (has_row_scales and problem.out.dtype == torch.bfloat16)
     asked, fits_bf16 = CpuConfig.parse(config), problem.a_data.dtype == torch.bfloat16 and may_pair
     instruction_set = _instruction_set(asked.instruction_set, fits_bf16)
+    a, a_scales, a_block_k = problem.a, Matrix(), k
+    if isinstance(a, Quantized):
+        # A tuned table may name a set without integer kernels. Those that have them all give the same bits.
+        instruction_set = integer_set(asked.instruction_set) or integer_set() or instruction_set
+        a_scales, a_block_k = _matrix(a.scales), block_size(a.block[1], k)
+        a_scales = replace(a_scales, row_stride=0) if a.block[0] == -1 else a_scales
     layout = _layout(b)
     if asked.threads:
         threads = min(threads, asked.threads)
@@ -85,7 +93,10 @@ def tiling_of(problem: Problem, config: str | None, threads: int) -> Tiling:
         layout=layout,
         block_k=block_k,
         block_n=block_n,
-        a=_matrix(problem.a_data),
+        a_block_k=a_block_k,
+        run_k=run_k(problem),
+        a=Matrix("uint8", *a.data.strides) if isinstance(a, Quantized) else _matrix(a),
+        a_scales=a_scales,
         codes=Matrix() if b.shuffle else Matrix("uint8", *b.data.strides),
         scales=_matrix(b.scales),
         zeros=Matrix("uint8", *b.zeros.strides) if b.zeros else Matrix(),
@@ -100,6 +111,10 @@ def tiling_of(problem: Problem, config: str | None, threads: int) -> Tiling:
     )
 
 
+def block_size(size: int, extent: int) -> int:
+    return extent if size == -1 else min(size, extent)
+
+
 def _instruction_set(name: str, fits_bf16: bool) -> str:
     return "avx512" if name == "avx512_bf16" and not fits_bf16 else name
 
@@ -108,7 +123,7 @@ def _max_fused_rows(instruction_set: str, element: Element) -> int:
     """Decoding anew for every few rows is nearly free beside bf16 dot products, but competes with fp32 products."""
     if instruction_set == "avx512_bf16":
         return _MAX_TASK_ROWS if element.field.shares_bytes else 48
-    return {"avx512": 6, "avx2": 3, "portable": 2}[instruction_set]
+    return {"avx512_vnni": 6, "avx512": 6, "avx2": 3, "portable": 2}[instruction_set]
 
 
 def _layout(b: Quantized) -> str:

@@ -12,21 +12,39 @@ namespace py = pybind11;
 namespace ck_bquant::cpu {
 namespace {
 
+using Address = std::uintptr_t;
+using Run = void (*)(const Problem&, const Policy&, const Team&);
+
 struct Instance {
   std::string name;
-  void (*run)(const Problem&, const Policy&, const Team&);
+  Run run;
+  Run run_integers = nullptr;
+  void (*round)(const Rounding&, const Team&) = nullptr;
 };
+
+template <class Isa>
+Instance with_integers(const char* name, Run run) {
+  return {name, run, run_integer_gemm<Isa>, round_to_int8<Isa>};
+}
 
 // Best first.
 std::vector<Instance> supported_instances() {
   std::vector<Instance> instances;
 #if defined(__x86_64__)
   if (supports_avx512_bf16()) instances.push_back({"avx512_bf16", run_gemm<Avx512Bf16>});
-  if (supports_avx512()) instances.push_back({"avx512", run_gemm<Avx512>});
-  if (supports_avx2()) instances.push_back({"avx2", run_gemm<Avx2>});
+  if (supports_avx512_vnni()) instances.push_back(with_integers<Avx512Vnni>("avx512_vnni", run_gemm<Avx512>));
+  if (supports_avx512()) instances.push_back(with_integers<Avx512>("avx512", run_gemm<Avx512>));
+  if (supports_avx2()) instances.push_back(with_integers<Avx2>("avx2", run_gemm<Avx2>));
 #endif
   instances.push_back({"portable", run_gemm<Portable>});
   return instances;
+}
+
+Instance instance_named(const std::string& name, bool needs_integers) {
+  for (const Instance& instance : supported_instances()) {
+    if (instance.name == name && (instance.run_integers || !needs_integers)) return instance;
+  }
+  throw py::value_error("this CPU cannot run " + name);
 }
 
 // A planned GEMM that lacks only its addresses.
@@ -35,18 +53,33 @@ struct Kernel {
   Problem planned;
   Policy policy;
 
-  using Address = std::uintptr_t;
-  void run(Address a, Address codes, Address scales, Address zeros, Address outer_scales, Address bias, Address out,
-           int threads, bool borrows_openmp) const {
+  void run(Address a, Address a_scales, Address codes, Address scales, Address zeros, Address outer_scales,
+           Address bias, Address out, int threads, bool borrows_openmp) const {
     Problem problem = planned;
     problem.a.data = reinterpret_cast<u8*>(a);
+    problem.a_scales.data = reinterpret_cast<u8*>(a_scales);
     problem.b.codes.data = reinterpret_cast<u8*>(codes);
     problem.b.scales.data = reinterpret_cast<u8*>(scales);
     problem.b.zeros.data = reinterpret_cast<u8*>(zeros);
     problem.b.outer_scales.data = reinterpret_cast<u8*>(outer_scales);
     problem.bias.data = reinterpret_cast<u8*>(bias);
     problem.out.data = reinterpret_cast<u8*>(out);
-    instance.run(problem, policy, {threads, borrows_openmp});
+    (problem.run_k ? instance.run_integers : instance.run)(problem, policy, {threads, borrows_openmp});
+  }
+};
+
+// The same for quantizing to int8.
+struct Quantizer {
+  Instance instance;
+  Rounding planned;
+
+  void run(Address x, Address codes, Address scales, bool has_scales, int threads, bool borrows_openmp) const {
+    Rounding job = planned;
+    job.x.data = reinterpret_cast<u8*>(x);
+    job.codes = reinterpret_cast<u8*>(codes);
+    job.scales = reinterpret_cast<u8*>(scales);
+    job.has_scales = has_scales;
+    instance.round(job, {threads, borrows_openmp});
   }
 };
 
@@ -66,14 +99,19 @@ T field(py::handle object, const char* name) {
   return object.attr(name).cast<T>();
 }
 
-Matrix matrix(py::handle plan, const char* name) {
-  const py::object operand = plan.attr(name);
+Dtype dtype_named(const std::string& name) {
+  return named<Dtype>(name, {"bf16", "fp16", "fp32", "e4m3", "e5m2", "e8m0", "uint8"});
+}
+
+Matrix matrix(py::handle operand) {
   return {
-      named<Dtype>(field<std::string>(operand, "dtype"), {"bf16", "fp16", "fp32", "e4m3", "e5m2", "e8m0", "uint8"}),
+      dtype_named(field<std::string>(operand, "dtype")),
       field<i64>(operand, "row_stride"),
       field<i64>(operand, "column_stride"),
   };
 }
+
+Matrix matrix(py::handle plan, const char* name) { return matrix(plan.attr(name)); }
 
 Weight weight(py::handle plan) {
 #define CK_NAME(name) #name,
@@ -96,18 +134,19 @@ Weight weight(py::handle plan) {
 }
 
 Kernel make_kernel(py::handle plan) {
-  const auto name = field<std::string>(plan, "instruction_set");
-  for (const Instance& instance : supported_instances()) {
-    if (instance.name != name) continue;
-    return {
-        instance,
-        {field<i64>(plan, "m"), field<i64>(plan, "n"), field<i64>(plan, "k"), matrix(plan, "a"), weight(plan),
-         matrix(plan, "bias"), matrix(plan, "out")},
-        {field<bool>(plan, "folds_scales"), field<int>(plan, "max_fused_rows"), field<int>(plan, "task_rows"),
-         field<int>(plan, "task_panels"), field<i64>(plan, "chunk_rows")},
-    };
-  }
-  throw py::value_error("this CPU cannot run " + name);
+  const int run_k = field<int>(plan, "run_k");
+  return {
+      instance_named(field<std::string>(plan, "instruction_set"), run_k),
+      {field<i64>(plan, "m"), field<i64>(plan, "n"), field<i64>(plan, "k"), matrix(plan, "a"), weight(plan),
+       matrix(plan, "bias"), matrix(plan, "out"), matrix(plan, "a_scales"), field<i64>(plan, "a_block_k"), run_k},
+      {field<bool>(plan, "folds_scales"), field<int>(plan, "max_fused_rows"), field<int>(plan, "task_rows"),
+       field<int>(plan, "task_panels"), field<i64>(plan, "chunk_rows")},
+  };
+}
+
+Quantizer make_quantizer(const std::string& instruction_set, i64 m, i64 k, i64 block_k, py::handle x,
+                         const std::string& scale_dtype) {
+  return {instance_named(instruction_set, true), {m, k, block_k, matrix(x), dtype_named(scale_dtype)}};
 }
 
 }  // namespace
@@ -118,6 +157,8 @@ namespace ck_bquant {
 void bind_cpu(py::module_ module) {
   module.attr("PANEL_N") = cpu::panel_n;
   module.attr("SEGMENT_K") = cpu::segment_k;
+  module.attr("TILE_K") = cpu::tile_k;
+  module.attr("SHORTEST_RUN_K") = cpu::shortest_run_k;
   module.def("instruction_sets", [] {
     py::list names;
     for (const cpu::Instance& instance : cpu::supported_instances()) names.append(instance.name);
@@ -126,6 +167,9 @@ void bind_cpu(py::module_ module) {
   py::class_<cpu::Kernel>(module, "Kernel")
       .def(py::init(&cpu::make_kernel), py::arg("plan"))
       .def("run", &cpu::Kernel::run, py::call_guard<py::gil_scoped_release>());
+  py::class_<cpu::Quantizer>(module, "Quantizer")
+      .def(py::init(&cpu::make_quantizer))
+      .def("run", &cpu::Quantizer::run, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace ck_bquant

@@ -44,18 +44,18 @@ class Dense {
       prefetch(matrix.data, offset(matrix, row, column) * size + byte);
   }
 
- private:
-  static i64 offset(const Matrix& matrix, i64 row, i64 column) {
-    return row * matrix.row_stride + column * matrix.column_stride;
+  static CK_CPU_INLINE void visit_activation(Dtype dtype, auto visit) {
+    if (dtype == Dtype::bf16) return visit(bf16{});
+    if (dtype == Dtype::fp16) return visit(fp16{});
+    visit(fp32{});
   }
 
   static float widen(u8 value) { return value; }
   static float widen(auto value) { return to_float(value); }
 
-  static CK_CPU_INLINE void visit_activation(Dtype dtype, auto visit) {
-    if (dtype == Dtype::bf16) return visit(bf16{});
-    if (dtype == Dtype::fp16) return visit(fp16{});
-    visit(fp32{});
+ private:
+  static i64 offset(const Matrix& matrix, i64 row, i64 column) {
+    return row * matrix.row_stride + column * matrix.column_stride;
   }
 
   // The contiguous case has a loop of its own so that it vectorizes.

@@ -3,13 +3,14 @@
 
 #include <memory>
 
+#include "ck_bquant/cpu/activations.hpp"
 #include "ck_bquant/cpu/epilogue.hpp"
-#include "ck_bquant/cpu/pipeline.hpp"
 #include "ck_bquant/cpu/threads.hpp"
 
 namespace ck_bquant::cpu {
 
-template <class Isa>
+// `Rows` packs A as `Pipeline` reads it.
+template <class Isa, template <class> class Rows, template <class> class Pipeline>
 class Gemm {
  public:
   static void run(const Problem& problem, const Policy& policy, const Team& team) {
@@ -33,7 +34,7 @@ class Gemm {
     Member(const Problem& problem, const Policy& policy)
         : pipeline(problem, policy),
           sums(new PanelRow[policy.task_rows * policy.task_panels]),
-          extremes(new PanelRow[PackedRows<Isa>::words_per_row(problem.k) / panel_n]) {}
+          extremes(new PanelRow[Rows<Isa>::words_per_row(problem.k) / panel_n]) {}
 
     Pipeline<Isa> pipeline;
     std::unique_ptr<PanelRow[]> sums;
@@ -44,7 +45,7 @@ class Gemm {
       : problem_(problem),
         policy_(policy),
         team_(team),
-        words_per_row_(PackedRows<Isa>::words_per_row(problem.k)),
+        words_per_row_(Rows<Isa>::words_per_row(problem.k)),
         packed_(new PanelRow[min(policy.chunk_rows, problem.m) * words_per_row_ / panel_n]),
         ranges_(new u32[min(policy.chunk_rows, problem.m)]) {
     members_.reserve(team.size);
@@ -52,7 +53,7 @@ class Gemm {
   }
 
   // The task's rows that start at `row` of the chunk.
-  PackedRows<Isa> packed_rows(Chunk chunk, i64 row) const {
+  Rows<Isa> packed_rows(Chunk chunk, i64 row) const {
     return {reinterpret_cast<u32*>(packed_.get()) + row * words_per_row_, ranges_.get() + row,
             int(min<i64>(policy_.task_rows, chunk.rows - row))};
   }
@@ -81,7 +82,7 @@ class Gemm {
     }
   }
 
-  void multiply(Member& member, const PackedRows<Isa>& a, i64 m, i64 n, int panels) const {
+  void multiply(Member& member, const Rows<Isa>& a, i64 m, i64 n, int panels) const {
     const auto sums = [&](int panel) { return reinterpret_cast<float*>(&member.sums[panel * a.count()]); };
     std::fill_n(sums(0), panels * a.count() * panel_n, 0.f);
     for (i64 k = 0; k < problem_.k; k += tile_k) {
@@ -101,7 +102,7 @@ class Gemm {
   __attribute__((cold, noinline)) void add_extremes(Member& member, Range range, i64 m, i64 n, int panels, int row,
                                                     int rows) const {
     u32 reached;
-    const PackedRows<Isa> a(reinterpret_cast<u32*>(member.extremes.get()), &reached, 1);
+    const Rows<Isa> a(reinterpret_cast<u32*>(member.extremes.get()), &reached, 1);
     a.pack(problem_, m, 0, range);
     for (int panel = 0; panel < panels; ++panel) {
       PanelRow moved = {};

@@ -4,6 +4,7 @@
 #include "ck_bquant/cpu/activations.hpp"
 #include "ck_bquant/cpu/codes.hpp"
 #include "ck_bquant/cpu/multiply.hpp"
+#include "ck_bquant/cpu/passes.hpp"
 #include "ck_bquant/cpu/row_tables.hpp"
 
 namespace ck_bquant::cpu {
@@ -73,16 +74,8 @@ class Pipeline {
     return largest > bit_cast<u32>(limit);
   }
 
-  // Calls `visit(first_row, segment)` for each block row of the tile, until it returns false.
   bool for_each_segment(const Work& work, Segment* segment, int segment_stride, auto visit) const {
-    i64 block_row = work.k / problem_.b.block_k;
-    for (int row = 0; row < work.depth; ++block_row, segment += segment_stride) {
-      work.scales.read(block_row, *segment);
-      segment->end = min<i64>((block_row + 1) * problem_.b.block_k - work.k, work.depth);
-      if (!visit(row, *segment)) return false;
-      row = segment->end;
-    }
-    return true;
+    return work.scales.for_each_segment(work.k, work.depth, segment, segment_stride, visit);
   }
 
   bool multiply_with_vectors(const Work& work) { return policy_.folds_scales ? scale_weights(work) : scale_sums(work); }
@@ -227,12 +220,8 @@ class Pipeline {
   // Calls `pass(count, a, sums)` for runs of at most `most` rows.
   template <int most>
   static void for_each_pass(const Work& work, auto pass) {
-    for (int row = 0; row < work.rows;) {
-      // The last two passes share their rows evenly, as a very short one cannot fill the multiplier.
-      const int left = work.rows - row, count = left >= 2 * most ? most : left > most ? left / 2 : left;
-      pass(count, work.a + row * tile_steps<Isa>, work.sums + row * panel_n);
-      row += count;
-    }
+    cpu::for_each_pass<most>(
+        work.rows, [&](int row, int count) { pass(count, work.a + row * tile_steps<Isa>, work.sums + row * panel_n); });
   }
 
   void multiply_fused(const Work& work, Segments segments) {

@@ -10,6 +10,8 @@ inline constexpr int panel_n = 64;
 inline constexpr int tile_k = 128;
 // Scales can multiply partial sums if their blocks along K end on multiples of this.
 inline constexpr int segment_k = 8;
+// An int8 A is multiplied as integers if the blocks of both operands end on multiples of this.
+inline constexpr int shortest_run_k = 16;
 
 enum class Dtype { bf16, fp16, fp32, e4m3, e5m2, e8m0, uint8 };
 #define CK_ENUMERATOR(name) name,
@@ -48,6 +50,19 @@ struct Problem {
   Matrix a;
   Weight b;
   Matrix bias, out;
+  // For an int8 A. Each `run_k` products are summed as integers; it divides a tile and the blocks of both operands.
+  Matrix a_scales;  // [M, blocks]
+  i64 a_block_k;
+  int run_k;
+};
+
+// Quantizes `x` to int8. The codes and the scales are row-major.
+struct Rounding {
+  i64 m, k, block_k;
+  Matrix x;
+  Dtype scale_dtype;
+  u8 *codes = nullptr, *scales = nullptr;
+  bool has_scales = false;  // they are then kept, except that a block that is not finite gets NaN
 };
 
 // Of these, only `folds_scales` changes the bits of the result.

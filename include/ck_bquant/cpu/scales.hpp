@@ -39,6 +39,18 @@ class ScaleLoader {
       std::fill_n(segment.zeros, panel_n, b_.implied_zero);
   }
 
+  // Reads each block row of the tile at `k`, and calls `visit(first_row, segment)` until that returns false.
+  bool for_each_segment(i64 k, int depth, Segment* segment, int segment_stride, auto visit) const {
+    i64 block_row = k / b_.block_k;
+    for (int row = 0; row < depth; ++block_row, segment += segment_stride) {
+      read(block_row, *segment);
+      segment->end = min<i64>((block_row + 1) * b_.block_k - k, depth);
+      if (!visit(row, *segment)) return false;
+      row = segment->end;
+    }
+    return true;
+  }
+
   // For blocks that are one row high.
   void read(i64 k, int rows, i64 block, BlockColumn& column) const {
     Dense<Isa>::prefetch_run(transposed(b_.scales), block, k + tile_k, tile_k);

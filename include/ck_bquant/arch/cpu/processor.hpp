@@ -16,6 +16,8 @@ inline bool supports_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+inline bool supports_avx512_vnni() { return supports_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
 inline bool supports_avx512_bf16() { return supports_avx512() && __builtin_cpu_supports("avx512bf16"); }
 
 // Keeps subnormals while it lives. `torch.set_flush_denormal` would lose the smallest e8m0 scale, and as it

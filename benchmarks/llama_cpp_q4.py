@@ -1,0 +1,104 @@
+"""Tokens a second through two layers of Llama 3 8B with random weights: llama.cpp's Q4_0, and int4_g32.
+
+CMAKE_ARGS=-DGGML_NATIVE=ON pip install gguf llama-cpp-python
+python benchmarks/llama_cpp_q4.py
+
+llama.cpp rounds activations to int8 in blocks of 32, as `int8_g32` does. The contenders take turns, one pass each.
+With one thread the clock is that thread's CPU time, which leaves out the time that other processes take from it.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+import torch
+import transformers
+
+import ck_bquant as ck
+
+HIDDEN, INNER, HEADS, KV_HEADS, LAYERS, VOCABULARY = 4096, 14336, 32, 8, 2, 256
+Pass = Callable[[int], object]
+
+
+def write_gguf(path: Path) -> None:
+    file = gguf.GGUFWriter(path, "llama")
+    file.add_context_length(512)
+    file.add_embedding_length(HIDDEN)
+    file.add_feed_forward_length(INNER)
+    file.add_block_count(LAYERS)
+    file.add_head_count(HEADS)
+    file.add_head_count_kv(KV_HEADS)
+    file.add_layer_norm_rms_eps(1e-5)
+    file.add_vocab_size(VOCABULARY)
+    file.add_tokenizer_model("none")
+    kv = HIDDEN * KV_HEADS // HEADS
+    outputs = {"attn_q": HIDDEN, "attn_k": kv, "attn_v": kv, "attn_output": HIDDEN, "ffn_gate": INNER, "ffn_up": INNER}
+    shapes = {"token_embd": (VOCABULARY, HIDDEN), "output": (VOCABULARY, HIDDEN)}
+    norms = ["output_norm"]
+    for layer in range(LAYERS):
+        shapes |= {f"blk.{layer}.{name}": (n, HIDDEN) for name, n in outputs.items()}
+        shapes[f"blk.{layer}.ffn_down"] = HIDDEN, INNER
+        norms += [f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm"]
+    q4, random = gguf.GGMLQuantizationType.Q4_0, np.random.default_rng(0)
+    for name, shape in shapes.items():
+        codes = gguf.quantize(random.standard_normal(shape, np.float32) * 0.02, q4)
+        file.add_tensor(f"{name}.weight", codes, raw_dtype=q4)
+    for name in norms:
+        file.add_tensor(f"{name}.weight", np.ones(HIDDEN, np.float32))
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
+
+
+def theirs(path: Path, threads: int) -> Pass:
+    write_gguf(path)
+    model = llama_cpp.Llama(str(path), n_ctx=512, n_threads=threads, n_threads_batch=threads, verbose=False)
+    return lambda m: (model.reset(), model.eval([1] * m))
+
+
+def ours(a_quant: str | None) -> Pass:
+    config = transformers.LlamaConfig(
+        hidden_size=HIDDEN,
+        intermediate_size=INNER,
+        num_attention_heads=HEADS,
+        num_key_value_heads=KV_HEADS,
+        num_hidden_layers=LAYERS,
+        vocab_size=VOCABULARY,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    ck.fuse(ck.quantize_model(model, "int4_g32", a_quant=a_quant, skip=()))
+    return lambda m: model(torch.ones(1, m, dtype=torch.long), logits_to_keep=1)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--m", nargs="+", type=int, default=[1, 16, 256])
+    parser.add_argument("--a-quant", nargs="+", default=["int8_g32", "none"])
+    parser.add_argument("--threads", type=int, default=1)
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    clock = time.thread_time if arguments.threads == 1 else time.perf_counter
+    with tempfile.TemporaryDirectory() as folder:
+        passes = {"llama.cpp": theirs(Path(folder) / "model.gguf", arguments.threads)}
+        passes |= {name: ours(None if name == "none" else name) for name in arguments.a_quant}
+        print("M", *passes, sep="\t")
+        for m in arguments.m:
+            seconds: dict[str, list[float]] = {name: [] for name in passes}
+            for _ in range(1 + max(5, 100 // round(m**0.5) - 1)):
+                for name, run in passes.items():
+                    start = clock()
+                    run(m)
+                    seconds[name].append(clock() - start)
+            print(m, *(f"{m / statistics.median(each[1:]):.1f}" for each in seconds.values()), sep="\t", flush=True)
+
+
+if __name__ == "__main__":
+    main()

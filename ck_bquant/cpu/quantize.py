@@ -1,0 +1,40 @@
+"""Rounds activations to int8 on the CPU. torch ops give the same bits, but take as long as a small GEMM."""
+
+from collections.abc import Callable
+
+import torch
+
+from ck_bquant.cpu.integers import INT8, integer_set
+from ck_bquant.cpu.native import native
+from ck_bquant.cpu.threads import can_borrow_openmp
+from ck_bquant.cpu.tiling import Matrix, block_size
+from ck_bquant.formats import ACTIVATION_DTYPES, SCALE_DTYPES
+from ck_bquant.formats.descriptions import Array, Quantized
+from ck_bquant.tensor import QuantTensor
+
+
+def int8_quantizer(
+    x: Array, made: Quantized
+) -> Callable[[torch.Tensor, torch.Tensor | None, QuantTensor], None] | None:
+    """A function of x and any given scales that fills what `made` describes. None where there is no kernel."""
+    instruction_set = integer_set()
+    if not instruction_set or made.element != INT8 or len(x.shape) != 2 or 0 in x.shape:
+        return None
+    if x.dtype not in ACTIVATION_DTYPES or made.scales.dtype not in ACTIVATION_DTYPES:
+        return None
+    (m, k), (row_stride, column_stride) = x.shape, x.layout.strides
+    if made.block == (-1, -1) and (m == 1 or row_stride == k * column_stride):
+        m, k = 1, m * k
+    elif made.block[0] != 1:
+        return None
+    block_k = block_size(made.block[1], k)
+    matrix = Matrix(SCALE_DTYPES[x.dtype], row_stride, column_stride)
+    kernel = native.Quantizer(instruction_set, m, k, block_k, matrix, SCALE_DTYPES[made.scales.dtype]).run
+
+    def quantize(x: torch.Tensor, given: torch.Tensor | None, out: QuantTensor) -> None:
+        if given is not None:
+            out.scales.copy_(given.detach())
+        addresses = x.data_ptr(), out.data.data_ptr(), out.scales.data_ptr()
+        kernel(*addresses, given is not None, torch.get_num_threads(), can_borrow_openmp())
+
+    return quantize
