@@ -2,6 +2,7 @@
 
 python benchmarks/loss.py
 python benchmarks/loss.py --embeddings
+python benchmarks/loss.py --checkpoint FOLDER
 python benchmarks/loss.py --model FOLDER --text FILE --tokens 16384
 
 The default text is the part of the Python Language Reference (Python Software Foundation) that Python's own help()
@@ -28,6 +29,9 @@ PAIRS = (
     *((name, None) for name in ck.SCHEMES if not re.fullmatch(r"int[^4]_g(32|64|64_zp|128_zp)", name)),
     ("int4_g128", "fp8_g128"),
     ("int4_g32_zp", "fp8_g128"),
+    ("int4_g32", "int8_g32"),
+    ("int4_g32", "int8_row"),
+    ("int8_row", "int8_row"),
     ("fp8_tensor", "fp8_tensor"),
     ("fp8_row", "fp8_row"),
     ("fp8_block", "fp8_g128"),
@@ -74,6 +78,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096, help=f"taken in windows of {WINDOW}")
     parser.add_argument("--only", default="", help="a pattern for the weights' schemes")
     parser.add_argument("--embeddings", action="store_true", help="vary the scheme of the embedding and the head")
+    parser.add_argument("--checkpoint", help="a quantized form of the model, to measure in place of the schemes")
     options = parser.parse_args()
     # The reference is wrapped for a terminal, and where its lines break is noise.
     text = options.text.read_text("utf-8") if options.text else " ".join(" ".join(map(topics.get, TOPICS)).split())
@@ -98,6 +103,9 @@ def main() -> None:
         return embeddings(dense, score)
     print("| Weights | `a_quant` | Bits a weight | Loss | KL | Same top token |\n|---|---|---|---|---|---|")
     report("bf16", None, 16, dense)
+    if options.checkpoint:
+        model = ck.from_pretrained(options.checkpoint)
+        return report(options.checkpoint, "its own", bits_per_weight(model), model)
     for scheme, a_quant in (each for each in PAIRS if re.search(options.only, each[0])):
         model = ck.quantize_model(copy.deepcopy(dense), scheme, a_quant=a_quant)
         report(f"`{scheme}`", a_quant and f"`{a_quant}`", bits_per_weight(model), model)
