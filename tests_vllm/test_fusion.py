@@ -121,3 +121,18 @@ def test_other_norms_stay_vllms():
         return ir.ops.rms_norm(x, None, 1e-5), ir.ops.rms_norm(x, gain, 1e-5, 32), ir.ops.rms_norm(x[:, None], gain, 1)
 
     assert names(compiled(block, torch.randn(7, HIDDEN))).count("rms_norm") == 3
+
+
+def test_a_users_pass_keeps_to_its_range():
+    from vllm.compilation.passes.inductor_pass import CallableInductorPass
+
+    from ck_bquant.integrations.vllm.fusion.compile_pass import FusionPass
+
+    graphs = []
+    users = CallableInductorPass(graphs.append, uuid="keeps the graph")
+    users.is_applicable_for_range = lambda tokens: tokens == "few"
+    fusion = FusionPass("test", users)
+    for tokens in ("many", "few", "many"):
+        assert fusion.is_applicable_for_range(tokens)
+        fusion(torch.fx.Graph())
+    assert len(graphs) == 1

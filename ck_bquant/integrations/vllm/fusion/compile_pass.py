@@ -19,16 +19,21 @@ class FusionPass(InductorPass):
     """`version` changes with our code. `users` is a pass that the user has asked for, which goes first."""
 
     def __init__(self, version: str, users: Any) -> None:
-        self._version, self.users = version, users
+        self._version, self._users, self._runs_users = version, users, users is not None
+
+    def is_applicable_for_range(self, compile_range: Any) -> bool:
+        """vLLM asks just before each call. Ours serves every range of tokens, but the user's may not."""
+        self._runs_users = self._users is not None and self._users.is_applicable_for_range(compile_range)
+        return True
 
     def __call__(self, graph: Graph) -> None:
-        if self.users:
-            self.users(graph)
+        if self._runs_users:
+            self._users(graph)
         if counts := Counter(fuse_activations(graph) + fuse_norms(graph) + fuse_quantizers(graph)):
             logger.info("ck_bquant fused %s", ", ".join(f"{count} {name}" for name, count in counts.items()))
 
     def uuid(self) -> str:
-        return self._version + (self.users.uuid() if self.users else "")
+        return self._version + (self._users.uuid() if self._users else "")
 
 
 def add_fusions(config: Any, version: str) -> None:
