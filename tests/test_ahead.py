@@ -1,4 +1,4 @@
-"""keep_ahead: the first call of a GEMM compiles it for every M."""
+"""keep_ahead: the first call of a GEMM or a norm compiles it for every M."""
 
 import pytest
 import torch
@@ -28,3 +28,23 @@ def test_later_sizes_need_no_other_kernel(monkeypatch, scheme, a_quant):
         for rows in range(1, 300, 3):
             block(rows)
     assert recorder.instances == prepared and len(prepared) > 3
+
+
+@pytest.mark.parametrize("first_rows", [1, 2048])
+@pytest.mark.parametrize("scheme", [None, "fp8_g128"])
+def test_a_norm_is_prepared_for_few_tokens_and_for_many(monkeypatch, scheme, first_rows):
+    monkeypatch.setattr(ahead, "_max_rows", 0)
+    monkeypatch.setattr(ahead, "_prepared", set())
+    recorder, gain = Recorder(Target.named("sm_90a")), torch.ones(4096, dtype=torch.bfloat16)
+
+    def norm(rows):
+        x = torch.empty(rows, 4096, dtype=torch.bfloat16)
+        ck.add_rms_norm_quantize(x, x, gain, scheme, eps=1e-5) if scheme else ck.add_rms_norm(x, x, gain, eps=1e-5)
+
+    with running_cpu_tensors(recorder):
+        ahead.keep_ahead(2048)
+        norm(first_rows)
+        prepared = set(recorder.instances)
+        for rows in (1, 7, 512, 513, 2048):
+            norm(rows)
+    assert recorder.instances == prepared

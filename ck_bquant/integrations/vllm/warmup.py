@@ -27,4 +27,4 @@ def warm_up(by_top_k: Mapping[int | None, torch.nn.Module], max_tokens: int) -> 
     found = [plans_for(layers, max_tokens, top_k) for top_k, layers in by_top_k.items()]
     for device in {device for plans in found for device in plans}:
         backend_for(device).load((plan for plans in found for plan in plans.get(device, ())), report)
-    keep_ahead(max_tokens)  # the fused GEMMs, which vLLM's first trial run calls
+    keep_ahead(max_tokens)  # the fused GEMMs and norms, which vLLM's first trial run calls

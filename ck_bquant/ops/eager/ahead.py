@@ -1,20 +1,22 @@
-"""Compiles a GEMM for every M as soon as it is first called, for a server that must not compile later."""
+"""Compiles an operator for every number of rows at its first call, for a server that must not compile later."""
 
-from ck_bquant.ops.backends import backend_for
-from ck_bquant.plan.problem import Problem
+from collections.abc import Callable, Hashable, Iterable
+
+from ck_bquant.plan.backend import Backend
+from ck_bquant.plan.launches import Plan
 
 _max_rows = 0
-_prepared: set[Problem] = set()
+_prepared: set[Hashable] = set()
 
 
 def keep_ahead(max_rows: int) -> None:
-    """For this process. Unlike `warm`, it reaches the GEMMs that a compiler has made out of a model's layers."""
+    """For this process. Unlike `warm`, it reaches the GEMMs and norms that a compiler has put into a model."""
     global _max_rows
     _max_rows = max_rows
 
 
-def prepare_other_sizes(problem: Problem) -> None:
-    if _max_rows and not problem.offsets and (any_size := problem.with_rows(1)) not in _prepared:
-        backend = backend_for(problem.device)
-        backend.load(backend.gemm_plans_up_to(problem, _max_rows))
-        _prepared.add(any_size)
+def prepare_other_sizes(backend: Backend, key: Hashable, plans_up_to: Callable[[int], Iterable[Plan]]) -> None:
+    """`key` is the same for calls that differ only in their rows."""
+    if _max_rows and (backend.device, key) not in _prepared:
+        backend.load(plans_up_to(_max_rows))
+        _prepared.add((backend.device, key))

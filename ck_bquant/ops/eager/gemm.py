@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -146,7 +147,8 @@ def _needs_grad(operand: object) -> bool:
 def _prepare(arguments: Arguments) -> tuple[Call, Runner]:
     call = checked_call(arguments)
     backend = backend_for(call.problem.device)
-    ahead.prepare_other_sizes(call.problem)
+    if not call.problem.offsets:
+        ahead.prepare_other_sizes(backend, call.problem.with_rows(1), partial(backend.gemm_plans_up_to, call.problem))
 
     def build(plan: Plan) -> Buffer[Any]:
         return backend.gemm(plan, call.problem, _operands(plan, call, arguments.out is not None), arguments.config)
