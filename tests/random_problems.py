@@ -50,7 +50,10 @@ def random_format(rng):
         case = case.but(a=a if is_dense else "int8", a_quant=rng.choice(INT8_SCHEMES) if is_dense else None)
     if element in WITH_OWN_LOOPS and rng.random() < 0.3:
         return case.but(**WITH_OWN_LOOPS[element], zeros=False, a_quant=None, a_block=(case.a_block[0], -1))
-    return case.but(block=(16, 1), scale="e4m3") if element == "e2m1" and rng.random() < 0.5 else case
+    if element == "e2m1" and rng.random() < 0.5:
+        return case.but(block=(16, 1), scale="e4m3")
+    has_short_blocks = case.layout[1] == "S" and case.block[0] in (96, 1, 20) and case.block[1] in (1, 5)
+    return case.but(block=(48 if case.block[0] == 96 else 16, case.block[1])) if has_short_blocks else case
 
 
 def with_random_sizes(case, rng, largest):

@@ -25,6 +25,8 @@ ALONG_K = [
     Case("e5m2fnuz", "RCR", (160, 5), "fp32", "fp16", (33, 88, 490)),
     Case("e2m1", "RSR", (16, 1), "e4m3", "bf16", (11, 132, 300), outer="n", bias="bf16"),
     Case("e2m1", "RCC", (16, 1), "e4m3", "fp16", (40, 75, 410), outer="matrix", others="odd"),
+    Case("int3", "RSR", (48, 1), "fp32", "fp16", (23, 72, 350), zeros=True),
+    Case("int4", "RSR", (16, 1), "bf16", "bf16", (35, 136, 300)),
 ]
 
 # What the Hopper pipeline takes besides.

@@ -46,8 +46,8 @@ class GpuBackend(Backend):
         # which the tuned pipelines read both ways; bytes are as fast plain as they would be shuffled.
         # Squeezed codes are fast only when shuffled.
         tuned_along = [size == -1 or size % TUNED_BLOCK_K == 0 for size in block]
-        is_fine = block == (1, FINE_BLOCK_K) and element.scales_exactly(torch.float8_e4m3fn)
-        shuffles = tuned_along[1] if element.is_squeezed else is_fine or tuned_along == [False, True]
+        has_steps = block[1] % FINE_BLOCK_K == 0 and block[0] % FINE_BLOCK_K != 0 and not tuned_along[0]
+        shuffles = has_steps or (tuned_along[1] and (element.is_squeezed or not tuned_along[0]))
         return FragmentShuffle(element.storage) if element.shares_bytes and shuffles else None
 
     def bind(self, launches: Sequence[KernelLaunch], places: Places) -> Callable[..., None]:

@@ -21,7 +21,7 @@ from ck_bquant.scheme import Scheme
 TUNED_BLOCK_K = 32
 """The tuned pipelines take blocks that are multiples of this along K."""
 FINE_BLOCK_K = 16
-"""And blocks of this many, with fine scales."""
+"""And of this, one step of the 16-bit instruction, if the weight is preshuffled or has fine scales."""
 LONGEST_INT32_RUN = 1 << 16
 """A sum of twice as many products of int8 can overflow."""
 
@@ -57,6 +57,11 @@ class QuantizedType:
     @property
     def fits_int8(self) -> bool:
         return self.element.fits_int8(has_zeros=self.has_zeros)
+
+    @property
+    def has_short_runs(self) -> bool:
+        """Whether its scales change from one step of the 16-bit instruction to the next, within the 8-bit one's."""
+        return self.block_k % TUNED_BLOCK_K == FINE_BLOCK_K
 
     @property
     def has_fine_scales(self) -> bool:

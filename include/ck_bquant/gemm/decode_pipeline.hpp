@@ -35,8 +35,10 @@ class DecodePipeline {
   static constexpr int slabs = tile.n / slab_rows;  // they alternate between the halves of B
   static constexpr int fragments = ceil_div(tile.m, fragment_tokens);
   static constexpr int run_steps = Source::scale_k / step_k;
-  static_assert(Problem::layouts.a == Layout::along_k &&
-                (has_fine_scales<B> ? !Tokens::is_scaled : run_steps % 2 == 0));
+  // Steps multiply two at a time, unless each is a run. Plain codes and quantized tokens mix the K of the two.
+  static constexpr int steps_together = has_fine_scales<B> ? 2 : min(run_steps, 2);
+  static_assert(Problem::layouts.a == Layout::along_k && (run_steps > 1 || !Tokens::is_scaled) &&
+                (steps_together == 2 || Problem::layouts.b == Layout::shuffled));
   // Waves take turns to finish the fragments of outputs.
   static constexpr int outputs = slabs / halves * fragments, outputs_per_wave = ceil_div(outputs, policy.waves);
 
@@ -235,7 +237,7 @@ class DecodePipeline {
     conditional<has_fine_scales<B>, Vector<u32, decode::chunk_steps>, RowPairScales> scales[slabs];
     Partials partials = {};
     CK_UNROLL
-    for (int step = 0; step < tile.k / step_k; step += 2) {
+    for (int step = 0; step < tile.k / step_k; step += steps_together) {
       const int chunk = step / decode::chunk_steps, in_chunk = step % decode::chunk_steps;
       CK_UNROLL
       for (int s = 0; s < slabs; ++s) {
@@ -247,17 +249,17 @@ class DecodePipeline {
         }
       }
       CK_UNROLL
-      for (int f = 0; f < fragments; ++f) Products::load_tokens(tokens[f], token_tile, f, step);
+      for (int f = 0; f < fragments && step % 2 == 0; ++f) Products::load_tokens(tokens[f], token_tile, f, step);
       CK_UNROLL
       for (int s = 0; s < slabs; ++s) {
         if constexpr (folds) {
-          products.template multiply<true>(sums[s], codes[s], tokens, in_chunk, scales[s]);
+          products.template multiply<true, steps_together>(sums[s], codes[s], tokens, in_chunk, scales[s]);
         } else {
-          products.template multiply<false>(partials[s], codes[s], tokens, in_chunk, scales[s]);
+          products.template multiply<false, steps_together>(partials[s], codes[s], tokens, in_chunk, scales[s]);
         }
       }
       if constexpr (!folds) {
-        if ((step + 2) % run_steps == 0) promote(sums, partials, scales, memory, step / run_steps);
+        if ((step + steps_together) % run_steps == 0) promote(sums, partials, scales, memory, step / run_steps);
       }
     }
   }

@@ -21,7 +21,16 @@ from ck_bquant.gpu.gemm import schedulers
 from ck_bquant.gpu.gemm.arguments import gemm_arguments
 from ck_bquant.gpu.gemm.config import PLAIN, Config, Route
 from ck_bquant.gpu.gemm.instance import Parts, gemm_instance
-from ck_bquant.gpu.gemm.operands import TUNED_BLOCK_K, KernelProblem, Layout, QuantizedType, Sizes, a_matrix, b_matrix
+from ck_bquant.gpu.gemm.operands import (
+    FINE_BLOCK_K,
+    TUNED_BLOCK_K,
+    KernelProblem,
+    Layout,
+    QuantizedType,
+    Sizes,
+    a_matrix,
+    b_matrix,
+)
 from ck_bquant.gpu.gemm.pipelines.precise_a import in_16_bits
 from ck_bquant.gpu.gemm.rates.cards import card_of
 from ck_bquant.gpu.jit.launch import Instance, Launch
@@ -360,15 +369,16 @@ def is_tuned_int8(a: QuantizedType) -> bool:
     return a.element.name == "int8" and a.block_k % TUNED_BLOCK_K == 0
 
 
-def tuned_needs(problem: Problem, *, takes_pair_scales: bool = False, takes_fine_scales: bool = False) -> list[Rule]:
+def tuned_needs(problem: Problem, *, takes_pair_scales: bool = False) -> list[Rule]:
     types = KernelProblem.of(problem)
     has_pairs = takes_pair_scales and types.has_pair_scales
     has_layout = b_matrix(problem.b) is not None and (has_pairs or types.b_layout is not Layout.shuffled_across)
-    has_blocks = types.b.block_k % TUNED_BLOCK_K == 0 or has_pairs or (takes_fine_scales and types.b.has_fine_scales)
+    has_steps = types.b.has_short_runs and types.b_layout is Layout.shuffled and not types.needs_pair_scales
+    has_blocks = types.b.block_k % TUNED_BLOCK_K == 0 or has_pairs or has_steps or types.b.has_fine_scales
     is_exact_enough = types.b.element.is_exact_in_16_bits or problem.may_round_an_operand
     return [
         (problem.a_data.dtype.itemsize <= 2, "A in bf16, fp16, FP8 or int8"),
-        (has_blocks, f"blocks that are multiples of {TUNED_BLOCK_K} along K"),
+        (has_blocks, f"blocks that are multiples of {TUNED_BLOCK_K} along K, or of {FINE_BLOCK_K} if preshuffled"),
         (is_exact_enough, f"an N of at least {AVERAGING_OUTPUTS}, as it rounds {types.b.element.name}'s values"),
         (has_layout, f"B {'' if types.b.element.is_squeezed else _IN_ROWS}preshuffled along K"),
     ]

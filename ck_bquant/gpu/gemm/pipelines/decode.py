@@ -54,7 +54,7 @@ class Decode(Pipeline):
 
     @staticmethod
     def multiplies_codes(a: QuantizedType, b: QuantizedType) -> bool:
-        return (is_tuned_fp8(a) or is_tuned_int8(a)) and not b.has_fine_scales
+        return (is_tuned_fp8(a) or is_tuned_int8(a)) and not b.has_short_runs
 
     is_fast_on_codes = multiplies_codes
 
@@ -76,7 +76,7 @@ class Decode(Pipeline):
     def needs(problem: Problem, target: Target) -> list[Rule]:
         return [
             (not target.is_amd, "an NVIDIA GPU"),
-            *tuned_needs(problem, takes_fine_scales=True),
+            *tuned_needs(problem),
             (KernelProblem.of(problem).b_layout is not Layout.across_k, "B contiguous along K, or preshuffled"),
             chunks_of_a_need(problem),
             (problem.b.shuffle is not None or problem.b.element.fills(problem.k, ALIGNMENT), WHOLE_CHUNKS),

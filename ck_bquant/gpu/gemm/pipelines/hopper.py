@@ -75,9 +75,8 @@ class Hopper(Pipeline):
 
     @staticmethod
     def multiplies_codes(a: QuantizedType, b: QuantizedType) -> bool:
-        if is_tuned_int8(a):
-            return b.fits_int8
-        return is_tuned_fp8(a) and b.element.as_fp8 in ("e4m3", "e5m2") and not b.has_fine_scales
+        fits = b.fits_int8 if is_tuned_int8(a) else is_tuned_fp8(a) and b.element.as_fp8 in ("e4m3", "e5m2")
+        return fits and not b.has_short_runs
 
     @staticmethod
     def is_fast_on_codes(a: QuantizedType, b: QuantizedType) -> bool:
@@ -98,7 +97,7 @@ class Hopper(Pipeline):
         has_one_sum = sums_all_in_int32(types) or tries_whole_scales(types.a, types.b)
         return [
             (target.is_hopper, "an sm_90 GPU"),
-            *tuned_needs(problem, takes_pair_scales=True, takes_fine_scales=True),
+            *tuned_needs(problem, takes_pair_scales=True),
             (not problem.a_quant, "a_quant to run apart"),
             (
                 problem.k <= LONGEST_INT32_RUN or not has_one_sum,

@@ -61,7 +61,7 @@ class Multistage(Pipeline):
 
     @staticmethod
     def multiplies_codes(a: QuantizedType, b: QuantizedType) -> bool:
-        return (is_tuned_fp8(a) or is_tuned_int8(a)) and not b.has_fine_scales
+        return (is_tuned_fp8(a) or is_tuned_int8(a)) and not b.has_short_runs
 
     @staticmethod
     def reads_a_in_place(problem: Problem) -> bool:
@@ -75,7 +75,7 @@ class Multistage(Pipeline):
         else:
             has_order = types.b_layout is not Layout.along_k or b.element.fills(problem.k, ALIGNMENT)
         return [
-            *tuned_needs(problem, takes_pair_scales=types.b_layout is not Layout.along_k, takes_fine_scales=True),
+            *tuned_needs(problem, takes_pair_scales=types.b_layout is not Layout.along_k),
             (has_order, "B in whole 16-byte chunks along K, or preshuffled, or on NVIDIA's GPUs in bytes along N"),
             chunks_of_a_need(problem),
             (not problem.a_quant and not problem.out_quant, "quantization to run apart"),

@@ -4,7 +4,7 @@
 //   can_fold                  whether the weights may take their scales as they are decoded, exactly
 //   load(...)                 a slab's Codes for a chunk
 //   load_tokens(...)          a fragment of tokens, unless it has those for this step already
-//   multiply(...)             two steps of a slab, with each fragment
+//   multiply(...)             one or two steps of a slab, with each fragment
 //   factor(is_odd_row)        what the sums must then be multiplied by
 #pragma once
 
@@ -69,16 +69,17 @@ class Products {
   }
 
   // `scales` are the rows' blocks, or the chunk's fine scales.
-  template <bool folds, int fragments>
+  template <bool folds, int steps, int fragments>
   CK_DEVICE void multiply(Accumulator (&sums)[fragments], const Codes& codes, const Vector<u32, 4> (&tokens)[fragments],
                           int first_step, const auto& scales) const {
     CK_UNROLL
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < steps; ++i) {
+      const int step = first_step + i, at = step % 2 * 2;
       WeightFragment weights;
       CK_UNROLL
-      for (int r = 0; r < 4; ++r) weights[r] = decoded<folds>(codes[first_step + i], r, first_step + i, scales);
+      for (int r = 0; r < 4; ++r) weights[r] = decoded<folds>(codes[step], r, step, scales);
       CK_UNROLL
-      for (int f = 0; f < fragments; ++f) arch::mma<T>(sums[f], weights, tokens[f][2 * i], tokens[f][2 * i + 1]);
+      for (int f = 0; f < fragments; ++f) arch::mma<T>(sums[f], weights, tokens[f][at], tokens[f][at + 1]);
     }
   }
 
@@ -133,9 +134,10 @@ class Products<B, Tokens, Reader> {
       tokens = Reader::template load_token_quads<typename Tokens::Tile>(tile, fragment, step / chunk_steps);
   }
 
-  template <bool folds, int fragments>
+  template <bool folds, int steps, int fragments>
   CK_DEVICE void multiply(Vector<int, 4> (&sums)[fragments], const Codes& codes,
                           const Vector<u32, 4> (&tokens)[fragments], int first_step, const auto& blocks) const {
+    static_assert(steps == 2);
     WeightFragment weights;
     CK_UNROLL
     for (int r = 0; r < 4; ++r) {
