@@ -171,13 +171,15 @@ def test_given_outer_scales(machine):
         ("fp8_tensor", FP16, None),
         ("fp8_tensor", BF16, 0.1),
         (NVFP4, BF16, None),
+        ("int4_g64_whole", BF16, None),
+        (replace(ck.SCHEMES["int4_g64_whole"], block=(1, 128)), FP32, None),
     ],
     ids=str,
 )
 def test_large_column_major_inputs_are_read_in_place(machine, scheme, dtype, given, monkeypatch):
     monkeypatch.setattr("ck_bquant.gpu.quant.kernels._FEW_VALUES", 0)
     for finite in (False, True):
-        x, scales = awkward((2, 520, 72), dtype, finite=finite), given and torch.full((2, 1, 1), given)
+        x, scales = awkward((2, 1096, 72), dtype, finite=finite), given and torch.full((2, 1, 1), given)
         expected = ck.quantize(x.mT, scheme, scales=scales)
         with running_on(machine) as device, wave_model.launches() as names:
             assert_same_bytes(ck.quantize(x.to(device).mT, scheme, scales=given and scales.to(device)), expected)

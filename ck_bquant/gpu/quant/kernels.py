@@ -13,7 +13,7 @@ from ck_bquant.gpu.quant.bands import append_in_bands, is_row_wise, is_tall
 from ck_bquant.gpu.quant.launches import Job, Operand, Reading, grid_type, is_column_major, parts_of
 from ck_bquant.gpu.quant.outer_scaled import append_outer_scale, append_outer_scaled
 from ck_bquant.gpu.quant.rows import append_rows, in_one_pass
-from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, PIECE, TRANSPOSING, span_policy, whole_row_policy
+from ck_bquant.gpu.quant.tiling import BLOCK_SIDES, PIECE, span_policy, transposing_policy, whole_row_policy
 from ck_bquant.gpu.sizes import bucket_of
 from ck_bquant.gpu.target import Target
 from ck_bquant.plan.launches import Buffer, Plan
@@ -286,12 +286,14 @@ class QuantKernels:
         shape, item = x.holds.shape, x.holds.dtype.itemsize
         if not (fits_kernels(shape) and is_row_wise(scheme)):
             return None
-        if not (policy := whole_row_policy(shape[-1], scheme.block[1], item, config)):
-            return None
-        job = Job(shape, {"x": self._along_rows(x)}, policy, config)
+        job = _span_job(x, scheme.block[1], config)
+        if not job.transposes:
+            if not (policy := whole_row_policy(shape[-1], scheme.block[1], item, config)):
+                return None
+            job = replace(job, policy=policy)
         out: Buffer[Any] = self.plan.allocate("values", values) if values else self._codes(scheme, shape)
         job = job.adding(**{"out": Operand.of(out)} if values else parts_of(out))
-        self.plan.launches.append(in_one_pass(job, scheme, FLOAT_DTYPES[values.dtype] if values else scheme.element))
+        append_rows(self.plan, job, scheme, FLOAT_DTYPES[values.dtype] if values else scheme.element, self.target)
         return out
 
     def _encode(
@@ -348,8 +350,12 @@ def _has_second_pass(scheme: Scheme) -> bool:
 def _span_job(x: Buffer[Array], block_columns: int, config: QuantizeConfig) -> Job:
     """For tiles that may split a row."""
     shape = x.holds.shape
-    transposes = is_column_major(x.holds) and not _has_few_values(shape) and block_columns <= TRANSPOSING.lanes * PIECE
-    policy = TRANSPOSING if transposes else span_policy(shape[-1], block_columns, config)
+    transposes = is_column_major(x.holds) and not _has_few_values(shape)
+    policy = (
+        transposing_policy(block_columns, x.holds.dtype.itemsize)
+        if transposes
+        else span_policy(shape[-1], block_columns, config)
+    )
     return Job(shape, {"x": Operand.of(x)}, policy, config, Reading.transposed if transposes else Reading.plain)
 
 

@@ -36,8 +36,11 @@ class Policy:
         return replace(self, blocks_per_sm=max(_REGISTERS_PER_SM // (registers * self.threads), 1))
 
 
-TRANSPOSING = Policy(threads=128, lanes=4, pieces=8)
-"""For TransposedRows."""
+def transposing_policy(block_columns: int, bytes_per_value: int) -> Policy:
+    """For TransposedRows. A tile takes two sectors from each column, if it can do so in 32 KB."""
+    lanes = max(block_columns // PIECE, 4)
+    policy = Policy(min(32 * lanes, 512 // bytes_per_value), lanes, PIECE)
+    return policy.within(40 * bytes_per_value)
 
 
 def span_policy(columns: int, block_columns: int, config: QuantizeConfig) -> Policy:

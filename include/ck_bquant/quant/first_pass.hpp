@@ -71,12 +71,13 @@ struct PartialAmaxes {
 // Against the second pass's direction, so that it starts on what L2 still holds.
 CK_DEVICE u32 first_pass_index(const QuantArgs& args) { return arch::block_count() - 1 - raster_index(args); }
 
+// All bits of those places of a word, and none of the others.
 template <class X>
-CK_DEVICE u32 finite_or_zero(u32 magnitudes) {
+CK_DEVICE u32 finite_places(u32 magnitudes) {
   constexpr u32 infinity = is_same<X, fp32> ? fp32_infinity_bits : is_same<X, bf16> ? 0x7f80 : 0x7c00;
-  if constexpr (is_same<X, fp32>) return magnitudes < infinity ? magnitudes : 0;
+  if constexpr (is_same<X, fp32>) return magnitudes < infinity ? ~0u : 0;
   const u32 overflows = (magnitudes + both_halves(0x8000 - infinity)) >> 15 & both_halves(1);
-  return magnitudes & ~(overflows * 0xffff);
+  return ~(overflows * 0xffff);
 }
 
 // A matrix, or a row of tiles, has `partial_count` blocks, and each takes every so-manyth tile. With a `finite_block`,
@@ -115,8 +116,8 @@ struct PartialAmaxKernel : RowKernel<policy, void> {
       u32 largest = 0;
       CK_UNROLL
       for (const auto& piece : pieces.values) {
-        const float amax = reduce_lanes<finite_block / piece_size>(amax_of<X>(piece), LargerMagnitude{});
-        largest = max(largest, finite_or_zero<fp32>(bit_cast<u32>(amax)));
+        const u32 amax = bit_cast<u32>(reduce_lanes<finite_block / piece_size>(amax_of<X>(piece), LargerMagnitude{}));
+        largest = max(largest, amax & finite_places<fp32>(amax));
       }
       return bit_cast<float>(largest);
     }
@@ -125,7 +126,8 @@ struct PartialAmaxKernel : RowKernel<policy, void> {
 
 // The same for a column-major x, in whole and aligned pieces both ways. Lanes lie side by side down a column, and the
 // layers of a block take turns along the rows. A band of rows has `tiles_across` blocks, and each leaves a partial
-// maximum: for each row, or for all the bands that it goes on to.
+// maximum: for each row, or for all the bands that it goes on to. Two sides with a `finite_block` are each block's
+// longer and shorter one, as whole scales need them.
 template <Policy policy, class X, bool by_row, bool is_two_sided, int finite_block>
 struct ColumnMajorAmaxKernel {
   using Args = QuantArgs;
@@ -168,19 +170,30 @@ struct ColumnMajorAmaxKernel {
   CK_DEVICE static void take_turn(const Args& args, const Origin& origin, Amaxes& amaxes) {
     constexpr int block = finite_block ? finite_block : turn, run = min(block, policy.pieces);
     const Window<X, true> x(transposed(args.x), {origin.matrix, int(origin.column), origin.row});
-    Piece<X> of_block{};
-    CK_UNROLL
+    Amaxes of_block{};
+    CK_UNROLL_BY(1)
     for (int first = 0; first < turn; first += run) {
       Vector<Piece<X>, run> pieces;
       CK_UNROLL
       for (int i = 0; i < run; ++i) pieces[i] = x.load({first + i, 0, int(origin.column) + first + i < args.columns});
-      if constexpr (is_two_sided) keep_larger<X>(amaxes[1], amaxes_by_place<X, Side::above>(pieces));
-      keep_larger<X>(of_block, amaxes_by_place<X, first_side>(pieces));
+      if constexpr (is_two_sided) keep_larger<X>(of_block[1], amaxes_by_place<X, Side::above>(pieces));
+      keep_larger<X>(of_block[0], amaxes_by_place<X, first_side>(pieces));
       if ((first + run) % block) continue;
+      if constexpr (finite_block != 0) keep_finite(of_block);
       CK_UNROLL
-      for (u32& word : of_block.values) word = finite_block ? finite_or_zero<X>(word) : word;
-      keep_larger<X>(amaxes[0], of_block);
+      for (int i = 0; i <= is_two_sided; ++i) keep_larger<X>(amaxes[i], of_block[i]);
       of_block = {};
+    }
+  }
+
+  // Also puts the longer side first.
+  CK_DEVICE static void keep_finite(Amaxes& of_block) {
+    CK_UNROLL
+    for (int word = 0; word < int(sizeof(Piece<X>) / sizeof(u32)); ++word) {
+      const u32 first = of_block[0][word], last = of_block[is_two_sided][word], longer = larger_bits<X>(first, last);
+      const u32 finite = finite_places<X>(longer);
+      of_block[is_two_sided][word] = (first ^ last ^ longer) & finite;
+      of_block[0][word] = longer & finite;
     }
   }
 };

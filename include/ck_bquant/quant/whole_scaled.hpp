@@ -1,12 +1,13 @@
-// Quantization with whole scales, under an outer scale for each row. A tile holds whole rows.
+// Quantization with whole scales, under an outer scale for each row.
 #pragma once
 
 #include "ck_bquant/quant/quantize_rows.hpp"
 
 namespace ck_bquant::quant {
 
-// An `Out` other than the element gets the values that the codes stand for.
-template <class Source, class S, class Out>
+// A tile holds whole rows, unless a first pass has measured them. An `Out` other than the element gets the values that
+// the codes stand for.
+template <class Source, class S, class Out, bool is_second_pass>
 class QuantizeWithWholeScales {
   using X = typename Source::X;
 
@@ -20,6 +21,7 @@ class QuantizeWithWholeScales {
     using Turns = ScaleTurns<S::block_size, policy.pieces>;
     using Row = PartialAmaxes<policy, true>;
     constexpr int turns = ceil_div(policy.pieces, Turns::size);
+    const auto partials = Row::template load<2 * is_second_pass>(args, tile.origin);
     const auto pieces = source.load(args, tile);
     float below[turns], above[turns], longer = 0, shorter = 0;
     CK_UNROLL
@@ -29,6 +31,7 @@ class QuantizeWithWholeScales {
       if (bit_cast<u32>(LargerMagnitude{}(below[t], above[t])) >= fp32_infinity_bits) continue;
       longer = max(longer, max(below[t], above[t])), shorter = max(shorter, min(below[t], above[t]));
     }
+    if constexpr (is_second_pass) longer = amax_of<fp32>(partials[0]), shorter = amax_of<fp32>(partials[1]);
     longer = Row::reduced(longer, 0);
     const float outer = ScaleChoice<S>::whole_outer_scale(longer, Row::reduced(shorter, 1));
 
