@@ -99,6 +99,29 @@ def test_packed_experts_are_saved_again_as_they_were(architecture, scheme, tmp_p
     assert first == second
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_nvfp4_layers_that_vllm_joins_have_one_global_scale(architecture, tmp_path):
+    dense = tiny(architecture).bfloat16()
+    for name, weight in dense.named_parameters():
+        weight.data *= 3 if "k_proj" in name or ".up_proj" in name else 1
+    dense.save_pretrained(tmp_path / "dense")
+    loaded = ck.from_pretrained(tmp_path / "dense", scheme="nvfp4")
+    converted = ck.quantize_model(copy.deepcopy(dense), "nvfp4")
+    loaded.save_pretrained(tmp_path / "loaded")
+    converted.save_pretrained(tmp_path / "converted")
+    saved, same = (load_file(tmp_path / each / "model.safetensors") for each in ("loaded", "converted"))
+    assert saved.keys() == same.keys() and all(saved[key].float().equal(same[key].float()) for key in saved)
+
+    checked = 0
+    for first, other in (("k_proj", "q_proj"), ("k_proj", "v_proj"), ("up_proj", "gate_proj")):
+        for key in (key for key in saved if key.endswith(f".{first}.weight_global_scale")):
+            assert saved[key].equal(saved[key.replace(first, other)]), key
+            checked += 1
+    assert checked >= 3
+    largest = dense.model.layers[0].self_attn.k_proj.weight.abs().max().item()
+    assert saved["model.layers.0.self_attn.q_proj.weight_global_scale"].item() == pytest.approx(6 * 448 / largest)
+
+
 def test_transformers_stops_at_experts_whose_outer_scales_it_would_drop(library, tmp_path):
     model = ck.quantize_model(tiny("qwen3_moe"), "nvfp4")
     model.save_pretrained(tmp_path)

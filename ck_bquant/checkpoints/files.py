@@ -90,6 +90,8 @@ class Stored:
     """Where the layer will run, and in what."""
     scheme: Scheme | None = None
     """How to quantize it, if it is dense."""
+    siblings: Sequence["Stored"] = field(default=(), repr=False, compare=False)
+    """The layers that a runtime may join it to, if it is dense."""
     taken: set[str] = field(default_factory=set)
 
     @classmethod

@@ -19,6 +19,7 @@ from ck_bquant.nn.dense_embeddings import is_plain_embedding
 from ck_bquant.nn.dense_experts import experts_layout, skip_presorting
 from ck_bquant.nn.dense_linears import is_plain_linear
 from ck_bquant.nn.recipe import Choices, Recipe
+from ck_bquant.nn.siblings import sibling_names
 from ck_bquant.nn.tied_names import release_ties
 
 _RESERVED = "reserved_for_quantized_weights"
@@ -49,6 +50,7 @@ class Loader:
         self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         self._pending = list(self._find())
         self._pending += list(self._tied_to_embeddings())
+        self._introduce_siblings()
         self._refuse_the_rest()
         self._check_dense_layers()
         builder.strays.refuse_nested(self._index.homeless_keys(), (layer.stored for layer in self._pending))
@@ -109,6 +111,12 @@ class Loader:
             return True
         is_tied = any(f"{layer.name}.{parameter}" in self._tied for parameter in layer.parameters)
         return not is_tied and all(stored.scheme for stored in layer.stored)
+
+    def _introduce_siblings(self) -> None:
+        linears = {each.name: each.stored[0] for each in self._pending if self._quantizes and len(each.stored) == 1}
+        for name, stored in linears.items():
+            others = (linears[each] for each in sibling_names(name) if each in linears)
+            stored.siblings = [each for each in others if each.scheme == stored.scheme]
 
     def _give_scheme(self, stored: Stored, module: nn.Module, parameter: str) -> None:
         stored.scheme = self._choices.scheme_of(module, parameter) if self._choices else None

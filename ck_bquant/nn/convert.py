@@ -18,8 +18,8 @@ from ck_bquant.nn.holder import WeightHolder, as_held
 from ck_bquant.nn.linear import QuantLinear
 from ck_bquant.nn.peft_adapters import needed_dense
 from ck_bquant.nn.recipe import DEFAULT_SKIP, Choices, Recipe, Schemes, Skip, quantized_weights
+from ck_bquant.nn.siblings import quantize_beside, sibling_names
 from ck_bquant.nn.tied_names import release_ties
-from ck_bquant.ops.quantize import quantize
 from ck_bquant.plan.validation import optional_scheme
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor import QuantTensor
@@ -86,6 +86,7 @@ def check_model(model: object) -> None:
 class _Converter:
     def __init__(self, choices: Choices, a_quant: Scheme | None, adapted: set[nn.Module]) -> None:
         self._choices, self._a_quant, self._adapted = choices, a_quant, adapted
+        self._modules = {name: module for module, names in choices.names.items() for name in names}
         # So that layers that shared a weight go on sharing it.
         self._quantized: dict[tuple[torch.Tensor, bool, Scheme | None], QuantTensor] = {}
 
@@ -140,8 +141,15 @@ class _Converter:
         assert scheme is not None
         if (key := (weight, is_transposed, scheme)) not in self._quantized:
             check_finite(name, weight)
-            self._quantized[key] = as_held(quantize(weight.mT if is_transposed else weight, scheme))
+            values = weight.mT if is_transposed else weight
+            self._quantized[key] = as_held(quantize_beside(values, scheme, self._siblings_of(module, scheme)))
         return self._quantized[key]
+
+    def _siblings_of(self, module: nn.Module, scheme: Scheme) -> Iterator[torch.Tensor]:
+        for name in sibling_names(self._choices.names[module][0]):
+            other: Any = self._modules.get(name)
+            if other is not None and is_plain_linear(other) and self._choices.scheme_of(other, "weight") == scheme:
+                yield other.weight
 
 
 def _warn_of(left: list[tuple[str, str]]) -> None:

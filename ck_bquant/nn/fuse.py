@@ -16,21 +16,12 @@ from ck_bquant.nn import stacked
 from ck_bquant.nn.convert import check_model
 from ck_bquant.nn.form import is_distributed
 from ck_bquant.nn.linear import QuantLinear
+from ck_bquant.nn.siblings import USUAL_GROUPS
 from ck_bquant.nn.watches import GraphWatch, MemoryWatch, can_watch, watch
 from ck_bquant.ops.gemm import autocast
 from ck_bquant.tensor import QuantTensor
 from ck_bquant.tensor_ops.regions import can_stack_rows, stack_rows
 
-USUAL_GROUPS = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("q", "k", "v"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-)
 MAX_COPIED_ROWS = 256
 """With more, each layer's GEMM fills a device by itself, and copying the outputs apart would only add to the time."""
 # Their attention and MLPs only split the last axis of an output, so column slices serve them as well as copies.

@@ -11,9 +11,9 @@ import torch
 from ck_bquant.base.arithmetic import ceil_div
 from ck_bquant.checkpoints import import_transformers
 from ck_bquant.nn.dense_experts import experts_layout
-from ck_bquant.nn.fuse import USUAL_GROUPS
 from ck_bquant.nn.recipe import DEFAULT_SKIP
 from ck_bquant.nn.routed_experts import TorchActivation
+from ck_bquant.nn.siblings import USUAL_GROUPS
 from ck_bquant.tuning.shapes import NONE, Shape
 
 TOKENS = (1, 16, 64, 128, 256, 1024, 4096)

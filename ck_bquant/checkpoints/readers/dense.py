@@ -6,6 +6,7 @@ from ck_bquant.base.checks import check_finite
 from ck_bquant.checkpoints.files import Stored
 from ck_bquant.checkpoints.readers.base import Reader, Shape, Weight, swapped
 from ck_bquant.formats import ACTIVATION_DTYPES, ELEMENTS
+from ck_bquant.nn.siblings import quantize_beside
 from ck_bquant.ops.quantize import quantize
 from ck_bquant.scheme import Scheme
 from ck_bquant.tensor_ops.regions import stack
@@ -24,7 +25,8 @@ class Dense(Reader):
     def weight(self, stored: Stored, shape: Shape) -> Weight:
         values = dense_weight(stored, shape)
         if values.ndim == 2:
-            return Weight(quantize(values, scheme_of(stored)))
+            siblings = (each.files.read(each.keys["weight"]).to(stored.dtype) for each in stored.siblings)
+            return Weight(quantize_beside(values, scheme_of(stored), siblings))
         return Weight(stack([quantize(expert, scheme_of(stored)) for expert in values]))
 
     def rule_for(self, stored: Stored) -> object:
