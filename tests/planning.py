@@ -31,7 +31,7 @@ def shape_of_row(row):
     weights, others = {}, {}
     for name, scheme in ck.SCHEMES.items():
         start = f"{scheme.element}/{scheme.block[0]}x{scheme.block[1]}".replace("-1", "all")
-        weights.setdefault(start + "/zp" * scheme.zero_point, name)
+        weights.setdefault(start + "/zp" * scheme.zero_point + "/outer" * scheme.outer_scale, name)
         others.setdefault(start + _SCALE_WORDS.get(scheme.scale_dtype, ""), name)
     dtype, _, a_quant = row["a"].partition(">")
     first, *_, last = row["out"].split(">") * 2
